@@ -1,0 +1,45 @@
+"""Counts the test cases of a `bazel test` run, from its build event file."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+from xml.etree import ElementTree
+
+
+def count_cases(report: Path) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for case in ElementTree.parse(report).iter("testcase"):
+        if case.find("failure") is not None or case.find("error") is not None:
+            counts["failed"] += 1
+        elif case.find("skipped") is not None or case.get("status") == "notrun":
+            counts["skipped"] += 1
+        else:
+            counts["passed"] += 1
+    return counts
+
+
+def main(events: Path) -> int:
+    total: Counter[str] = Counter()
+    not_run: set[str] = set()
+    for line in events.read_text().splitlines():
+        event = json.loads(line)
+        if "testSize" in event.get("configured", {}):
+            not_run.add(event["id"]["targetConfigured"]["label"])
+        if result := event.get("testResult"):
+            not_run.discard(event["id"]["testResult"]["label"])
+            counts: Counter[str] = Counter()
+            for output in result.get("testActionOutput", []):
+                if output["name"] == "test.xml":
+                    counts += count_cases(Path(unquote(urlparse(output["uri"]).path)))
+            if result["status"] != "PASSED":  # A crash or a timeout blames no case.
+                counts["failed"] = max(counts["failed"], 1)
+            total += counts
+    total["failed"] += len(not_run)  # Test programs that did not build.
+    print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
+    return 1 if total["failed"] or not total["passed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

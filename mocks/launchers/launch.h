@@ -1,0 +1,45 @@
+// A made-up cluster, and the processes that a launcher starts on it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/framework/host/variables.h"
+#include "lockstep/framework/host/warning.h"
+
+namespace lockstep::test {
+
+struct Node {
+  std::string name;
+  int gpus = 0;
+};
+
+struct Cluster {
+  std::vector<Node> nodes;
+  int64_t gpu_memory_bytes = int64_t{80} << 30;
+  Variables env;                  ///< Inherited by every process.
+  std::vector<int> ports_in_use;  ///< Held by another job, on every node.
+  bool interactive = false;
+};
+
+struct ProcessSpec {
+  int node = 0;   ///< An index into Cluster::nodes.
+  Variables env;  ///< The whole environment.
+  /// The physical GPUs that a device cgroup leaves to the process, which CUDA numbers from 0.
+  /// Unset means all of the node's.
+  std::optional<std::vector<int>> accessible_gpus;
+};
+
+struct Launch {
+  std::vector<ProcessSpec> processes;
+  /// For each node, the physical GPUs that a scheduler reserved. Empty without a scheduler.
+  std::vector<std::vector<int>> allocated_gpus;
+  /// Files that the launcher writes before it starts anything: path to contents.
+  std::map<std::string, std::string> files;
+  std::vector<Warning> warnings;
+};
+
+}  // namespace lockstep::test
