@@ -8,3 +8,26 @@ lockstep_library(
     torch = False,
     deps = ["//framework/host:machine"],
 )
+
+lockstep_library(
+    name = "resolve",
+    srcs = [
+        "internal/layout.cc",
+        "internal/names.cc",
+        "resolve.cc",
+    ],
+    hdrs = [
+        "internal/layout.h",
+        "internal/names.h",
+        "resolve.h",
+    ],
+    torch = False,
+    deps = [
+        ":plan",
+        "//framework:errors",
+        "//framework/cluster",
+        "//framework/cluster:variables",
+        "//framework/devices",
+        "//framework/text",
+    ],
+)

@@ -12,9 +12,13 @@
 
 namespace lockstep::test {
 
+/// The most processes that a fake launcher starts.
+inline constexpr int kMaxProcesses = 65536;
+
 struct Node {
   std::string name;
   int gpus = 0;
+  std::optional<int> cpus;  ///< Unset means as many as any job asks for.
 };
 
 struct Cluster {
@@ -39,6 +43,8 @@ struct Launch {
   std::vector<std::vector<int>> allocated_gpus;
   /// Files that the launcher writes before it starts anything: path to contents.
   std::map<std::string, std::string> files;
+  /// Further names by which a node is reached, such as that of a pod: name to node index.
+  std::map<std::string, int> host_aliases;
   std::vector<Warning> warnings;
 };
 

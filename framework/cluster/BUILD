@@ -1,0 +1,51 @@
+load("//tools/build:defs.bzl", "lockstep_library")
+
+package(default_visibility = ["//visibility:public"])
+
+lockstep_library(
+    name = "host_list",
+    srcs = ["host_list.cc"],
+    hdrs = ["host_list.h"],
+    torch = False,
+    deps = [
+        "//framework:errors",
+        "//framework/text",
+    ],
+)
+
+lockstep_library(
+    name = "variables",
+    srcs = ["internal/variables.cc"],
+    hdrs = ["internal/variables.h"],
+    torch = False,
+    visibility = ["//framework/plan:__pkg__"],
+    deps = [
+        "//framework:errors",
+        "//framework/host:machine",
+        "//framework/text",
+    ],
+)
+
+lockstep_library(
+    name = "cluster",
+    srcs = [
+        "cluster_environment.cc",
+        "kubeflow.cc",
+        "local.cc",
+        "lsf.cc",
+        "mpi.cc",
+        "slurm.cc",
+        "torchrun.cc",
+    ],
+    hdrs = [
+        "cluster_environment.h",
+        "environments.h",
+    ],
+    torch = False,
+    deps = [
+        ":host_list",
+        ":variables",
+        "//framework/host:machine",
+        "//framework/text",
+    ],
+)

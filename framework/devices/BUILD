@@ -1,0 +1,20 @@
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
+
+package(default_visibility = ["//visibility:public"])
+
+lockstep_library(
+    name = "devices",
+    srcs = ["devices.cc"],
+    hdrs = ["devices.h"],
+    torch = False,
+    deps = [
+        "//framework:errors",
+        "//framework/text",
+    ],
+)
+
+lockstep_test(
+    name = "devices_test",
+    torch = False,
+    deps = [":devices"],
+)
