@@ -1,0 +1,58 @@
+load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library", "lockstep_test")
+
+lockstep_library(
+    name = "gpu",
+    srcs = ["virtual_gpus.cc"],
+    hdrs = ["virtual_gpus.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//framework:errors",
+        "//mocks/gpu/internal:backend",
+        "//mocks/gpu/internal:state",
+    ],
+    alwayslink = True,
+)
+
+lockstep_library(
+    name = "visible_devices",
+    srcs = ["visible_devices.cc"],
+    hdrs = ["visible_devices.h"],
+    torch = False,
+    visibility = ["//visibility:public"],
+)
+
+lockstep_test(
+    name = "visible_devices_test",
+    torch = False,
+    deps = [":visible_devices"],
+)
+
+lockstep_test(
+    name = "virtual_gpus_test",
+    deps = [
+        ":gpu",
+        "//framework:errors",
+        "//mocks/gpu/internal:fixture",
+    ],
+)
+
+[
+    lockstep_test(
+        name = name,
+        deps = ["//mocks/gpu/internal:fixture"],
+    )
+    for name in [
+        "models_test",
+        "operators_test",
+        "random_programs_test",
+    ]
+]
+
+lockstep_binary(
+    name = "overhead_benchmark",
+    srcs = ["overhead_benchmark.cc"],
+    deps = [
+        ":gpu",
+        "//third_party:benchmark",
+    ],
+)

@@ -1,0 +1,193 @@
+// Runs any operator on a virtual GPU through its CPU kernel, guided by its schema.
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+#include <ATen/core/jit_type.h>
+#include <torch/library.h>
+
+#include "lockstep/mocks/gpu/internal/cpu_call.h"
+#include "lockstep/mocks/gpu/internal/cuda_rules.h"
+#include "lockstep/mocks/gpu/internal/generator.h"
+#include "lockstep/mocks/gpu/internal/process.h"
+#include "lockstep/mocks/gpu/internal/registration.h"
+
+namespace lockstep::test::gpu_internal {
+namespace {
+
+using Access = CpuCall::Access;
+
+/// Looks through optionals and lists.
+bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
+  return type->kind() == kind ||
+         std::ranges::any_of(type->containedTypes(),
+                             [&](const c10::TypePtr& inner) { return holds(inner, kind); });
+}
+
+/// Replaces each tensor in `value`, at any depth. Lists are rebuilt, since the caller shares them.
+template <typename Function>
+void replace_tensors(c10::IValue& value, const Function& replace) {
+  if (value.isTensor()) {
+    at::Tensor& tensor = value.toTensor();
+    tensor = replace(std::move(tensor));
+  } else if (value.isList()) {
+    const c10::impl::GenericList list = std::move(value).toList();
+    c10::impl::GenericList replaced(list.elementType());
+    replaced.reserve(list.size());
+    for (size_t i = 0; i < list.size(); ++i) {
+      c10::IValue element = list.use_count() == 1 ? list.extract(i) : list.get(i);
+      replace_tensors(element, replace);
+      replaced.push_back(std::move(element));
+    }
+    value = std::move(replaced);
+  }
+}
+
+/// All that an operator's schema says about running it, worked out once.
+class Plan {
+ public:
+  explicit Plan(const c10::OperatorHandle& op) : synchronizes_(synchronization_rule(op)) {
+    const c10::FunctionSchema& schema = op.schema();
+    TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
+                                schema.operator_name(),
+                                " cannot run on a virtual GPU, because it has no CPU kernel.");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        exists_on_cuda(schema), "Could not run '", schema.operator_name(),
+        "' with arguments from the 'CUDA' backend: it is for the CPU only.");
+    for (size_t i = 0; i < schema.arguments().size(); ++i) {
+      const c10::Argument& argument = schema.arguments()[i];
+      if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator_ = i;
+      if (holds(argument.type(), c10::TypeKind::DeviceObjType)) device_ = i;
+      if (!holds(argument.type(), c10::TypeKind::TensorType)) continue;
+      const bool written = schema.is_mutable({c10::SchemaArgType::input, i});
+      tensors_.push_back({
+          .position = i,
+          .access = argument.is_out() ? Access::kResize
+                    : written         ? Access::kWrite
+                                      : Access::kRead,
+          .accepts_cpu_scalar = !written && accepts_cpu_scalars(schema),
+          .accepts_cpu_tensor = accepts_cpu_tensors(schema, argument),
+      });
+    }
+  }
+
+  void run(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
+    const c10::FunctionSchema& schema = op.schema();
+    const size_t start = stack.size() - schema.arguments().size();
+    const std::span<c10::IValue> arguments = std::span(stack).subspan(start);
+    const bool synchronizes = synchronizes_ != nullptr && synchronizes_(arguments);
+
+    CpuCall call(schema.name());
+    move_to_cpu(arguments, call);
+    Context& context = call.context();
+    if (synchronizes) context.process().count_host_synchronization();
+    try {
+      op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    } catch (c10::Error& error) {
+      error.add_context(c10::str("in ", schema.operator_name(), " on virtual ", context.device()));
+      throw;
+    }
+    call.write_back();
+    for (c10::IValue& result : std::span(stack).subspan(start)) {
+      replace_tensors(result, [&](at::Tensor tensor) { return call.adopt(std::move(tensor)); });
+    }
+  }
+
+ private:
+  struct TensorArgument {
+    size_t position;
+    Access access;
+    bool accepts_cpu_scalar;
+    bool accepts_cpu_tensor;
+
+    bool stays_on_cpu(const at::Tensor& tensor) const {
+      return tensor.is_cpu() && (accepts_cpu_tensor || (accepts_cpu_scalar && tensor.dim() == 0));
+    }
+  };
+
+  void move_to_cpu(std::span<c10::IValue> arguments, CpuCall& call) const {
+    for (const TensorArgument& argument : tensors_) {
+      replace_tensors(arguments[argument.position], [&](at::Tensor tensor) {
+        if (argument.stays_on_cpu(tensor)) return tensor;
+        return call.lend(std::move(tensor), argument.access);
+      });
+    }
+    if (device_ && arguments[*device_].isDevice() && arguments[*device_].toDevice().is_cuda()) {
+      call.run_on(visible_context(arguments[*device_].toDevice().index()));
+      arguments[*device_] = c10::Device(c10::kCPU);
+    }
+    if (generator_) {
+      c10::IValue& generator = arguments[*generator_];
+      const bool given = generator.isGenerator() && generator.toGenerator().defined();
+      generator = cpu_engine(given ? generator.toGenerator() : call.context().default_generator());
+    }
+  }
+
+  SynchronizationRule synchronizes_;
+  std::vector<TensorArgument> tensors_;
+  std::optional<size_t> device_;
+  std::optional<size_t> generator_;
+};
+
+/// The kernel of one aten operator. A program calls few of them, so it plans on first use.
+class PlannedKernel final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    if (!planned_) {
+      Plan plan(op);
+      const std::scoped_lock lock(mutex_);
+      if (!plan_) plan_ = std::move(plan);
+      planned_ = true;
+    }
+    plan_->run(op, *stack);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<bool> planned_ = false;
+  std::optional<Plan> plan_;
+};
+
+/// For the program's own operators, and for those that cannot run at all.
+void run_unplanned(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  Plan(op).run(op, *stack);
+}
+
+/// Convolutions have one kernel for all devices, which picks CUDA-only operators for GPU tensors.
+bool picks_kernel_by_device(const c10::OperatorName& name) {
+  return name.overload_name.empty() &&
+         (name.name == "aten::convolution" || name.name == "aten::_convolution" ||
+          name.name == "aten::convolution_backward");
+}
+
+}  // namespace
+
+void register_cpu_fallback(torch::Library& aten) {
+  // A backend fallback alone would lose to composite kernels, which are slower and round
+  // differently than the CPU's.
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (!name.name.starts_with("aten::")) continue;
+    const c10::OperatorHandle op = dispatcher.findOp(name).value();
+    if (op.hasKernelForDispatchKey(c10::DispatchKey::CUDA)) continue;
+    if (op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || picks_kernel_by_device(name)) {
+      aten.impl(c10::toString(name).c_str(),
+                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<PlannedKernel>()));
+    }
+  }
+
+  static auto* const others =
+      new torch::Library(torch::Library::IMPL, "_", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  others->fallback(torch::CppFunction::makeFromBoxedFunction<&run_unplanned>());
+}
+
+}  // namespace lockstep::test::gpu_internal

@@ -1,0 +1,215 @@
+#include "lockstep/mocks/gpu/internal/memory.h"
+
+#include <sys/mman.h>
+
+#include <functional>
+#include <iterator>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/util/error.h>
+
+namespace lockstep::test::gpu_internal {
+namespace {
+
+/// The context of a GPU storage's DataPtr: a charge, and the bytes that it pays for.
+struct Allocation {
+  Allocation(Context& owner, int64_t charged_bytes)
+      : process(owner.process().shared_from_this()), context(owner), bytes(charged_bytes) {
+    context.touch();
+    context.charge(bytes);
+  }
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() { context.refund(bytes); }
+
+  std::shared_ptr<Process> process;  ///< Keeps `context` alive.
+  Context& context;
+  int64_t bytes;
+  c10::Storage host;
+};
+
+void free_allocation(void* allocation) { delete static_cast<Allocation*>(allocation); }
+
+/// Null for memory that the program itself declared to be on a GPU, as at::from_blob can.
+Allocation* allocation_of(const c10::Storage& gpu) {
+  return gpu.data_ptr().cast_context<Allocation>(&free_allocation);
+}
+
+c10::DataPtr data_ptr_of(Allocation* allocation) {
+  return {allocation->host.mutable_data(), allocation, &free_allocation,
+          allocation->context.device()};
+}
+
+/// Large blocks reserve no host memory, so that a test can fill an 80 GiB GPU on a small machine as
+/// long as it writes to little of it.
+c10::DataPtr allocate_on_host(size_t bytes) {
+  constexpr size_t kLargeBytes = size_t{64} << 20;
+  if (bytes < kLargeBytes) return c10::GetCPUAllocator()->allocate(bytes);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  TORCH_CHECK(data != MAP_FAILED, "The host cannot map ", bytes,
+              " bytes for a virtual GPU: ", c10::utils::str_error(errno));
+  return c10::InefficientStdFunctionContext::makeDataPtr(
+      data, [bytes](void* block) { munmap(block, bytes); }, c10::kCPU);
+}
+
+class DeviceAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    auto allocation = std::make_unique<Allocation>(visible_context(), static_cast<int64_t>(bytes));
+    allocation->host = c10::Storage(c10::Storage::use_byte_size_t(), bytes, allocate_on_host(bytes),
+                                    c10::GetCPUAllocator(), /*resizable=*/false);
+    return data_ptr_of(allocation.release());
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    const Context& context = visible_context(index);
+    const c10::CachingAllocator::Stat bytes = {.current = context.allocated_bytes(),
+                                               .peak = context.recent_peak_bytes()};
+    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[kAll] = stats.reserved_bytes[kAll] = bytes;
+    stats.active_bytes[kAll] = stats.requested_bytes[kAll] = bytes;
+    return stats;
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    const Context& context = visible_context(index);
+    return {context.free_bytes(), context.process().node().memory_bytes()};
+  }
+
+  void resetPeakStats(c10::DeviceIndex index) override {
+    visible_context(index).reset_recent_peak();
+  }
+
+  // Memory is freed at once, so there is no cache to empty and no stream to wait for.
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
+};
+
+/// Ordinary host memory that remembers being pinned.
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  static PinnedAllocator& instance() {
+    static auto* const allocator = new PinnedAllocator;  // Static tensors are freed after exit.
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    c10::DataPtr block = allocate_on_host(bytes);
+    void* data = block.get();
+    if (data == nullptr) return block;
+    const std::scoped_lock lock(mutex_);
+    blocks_.emplace(data, Block{std::move(block), static_cast<const char*>(data) + bytes});
+    return {data, data, &release, c10::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  bool contains(const void* data) {
+    const std::scoped_lock lock(mutex_);
+    const auto next = blocks_.upper_bound(data);
+    return next != blocks_.begin() && std::less<>()(data, std::prev(next)->second.end);
+  }
+
+ private:
+  struct Block {
+    c10::DataPtr owner;
+    const void* end;
+  };
+
+  static void release(void* data) {
+    const std::scoped_lock lock(instance().mutex_);
+    instance().blocks_.erase(data);
+  }
+
+  std::mutex mutex_;
+  std::map<const void*, Block> blocks_;
+};
+
+}  // namespace
+
+c10::Allocator* device_allocator() {
+  static auto* const allocator = new DeviceAllocator;
+  return allocator;
+}
+
+c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
+
+bool is_pinned(const void* data) { return PinnedAllocator::instance().contains(data); }
+
+Context& context_of(const c10::Storage& gpu) {
+  if (const Allocation* allocation = allocation_of(gpu)) return allocation->context;
+  Context& context = visible_context(gpu.device().index());
+  context.touch();
+  return context;
+}
+
+c10::Storage host_storage(const c10::Storage& gpu) {
+  if (const Allocation* allocation = allocation_of(gpu)) return allocation->host;
+  return {c10::Storage::use_byte_size_t(), gpu.nbytes(),
+          c10::InefficientStdFunctionContext::makeDataPtr(
+              gpu.mutable_data(), [owner = gpu](void* /*data*/) {}, c10::kCPU)};
+}
+
+c10::Storage adopt_storage(c10::Storage host, Context& context) {
+  const size_t bytes = host.nbytes();
+  // at::_efficientzerotensor has a size but no memory.
+  auto allocation = std::make_unique<Allocation>(context, host.data() ? bytes : 0);
+  host.unsafeGetStorageImpl()->set_allocator(c10::GetCPUAllocator());
+  host.unsafeGetStorageImpl()->set_resizable(false);
+  allocation->host = std::move(host);
+  return {c10::Storage::use_byte_size_t(), bytes, data_ptr_of(allocation.release()),
+          device_allocator(), /*resizable=*/true};
+}
+
+void allow_growth(const c10::Storage& gpu) {
+  if (const Allocation* allocation = allocation_of(gpu)) {
+    allocation->host.unsafeGetStorageImpl()->set_resizable(gpu.resizable());
+  }
+}
+
+void stop_growth(const c10::Storage& gpu) {
+  Allocation* allocation = allocation_of(gpu);
+  if (allocation == nullptr) return;
+  allocation->host.unsafeGetStorageImpl()->set_resizable(false);
+  if (allocation->host.data() == gpu.data()) return;
+  allocation->host.set_nbytes(static_cast<size_t>(allocation->bytes));
+  gpu.set_data_ptr_noswap(
+      data_ptr_of(static_cast<Allocation*>(gpu.mutable_data_ptr().release_context())));
+}
+
+void charge_growth(const c10::Storage& gpu) {
+  Allocation* allocation = allocation_of(gpu);
+  if (allocation == nullptr) return;
+  const auto bytes = static_cast<int64_t>(allocation->host.nbytes());
+  if (bytes <= allocation->bytes) return;
+  allocation->context.charge(bytes - allocation->bytes);
+  allocation->bytes = bytes;
+  gpu.set_nbytes(static_cast<size_t>(bytes));
+}
+
+at::Tensor tensor_over(c10::Storage storage, const at::Tensor& like) {
+  const c10::DispatchKeySet backend(storage.device_type() == c10::kCPU ? c10::DispatchKey::CPU
+                                                                       : c10::DispatchKey::CUDA);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), backend | (like.key_set() & kLazyValueKeys), like.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(),
+                                                      like.storage_offset());
+  return tensor;
+}
+
+}  // namespace lockstep::test::gpu_internal

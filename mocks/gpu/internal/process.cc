@@ -1,0 +1,134 @@
+#include "lockstep/mocks/gpu/internal/process.h"
+
+#include <utility>
+
+#include <c10/core/Allocator.h>
+#include <c10/util/Exception.h>
+#include <fmt/format.h>
+
+#include "lockstep/mocks/gpu/internal/generator.h"
+#include "lockstep/mocks/gpu/visible_devices.h"
+
+namespace lockstep::test::gpu_internal {
+namespace {
+
+constinit thread_local Binding binding;
+
+void raise_to(std::atomic<int64_t>& peak, int64_t value) {
+  int64_t known = peak.load(std::memory_order_relaxed);
+  while (known < value && !peak.compare_exchange_weak(known, value)) {
+  }
+}
+
+}  // namespace
+
+Node::Node(std::string host_name, int gpus, int64_t memory_bytes)
+    : host_name_(std::move(host_name)), memory_bytes_(memory_bytes), used_bytes_(gpus) {}
+
+bool Node::try_take(int physical, int64_t bytes) {
+  int64_t used = used_bytes_[physical];
+  while (bytes <= memory_bytes_ - used) {
+    if (used_bytes_[physical].compare_exchange_weak(used, used + bytes)) return true;
+  }
+  return false;
+}
+
+std::string Context::describe() const {
+  return fmt::format("{} (GPU {} of {})", device().str(), physical_, process_.node().host_name());
+}
+
+void Context::touch() {
+  if (touched_ || touched_.exchange(true)) return;
+  if (process_.callbacks_.on_first_touch) process_.callbacks_.on_first_touch(physical_);
+}
+
+void Context::charge(int64_t bytes) {
+  using c10::CachingAllocator::format_size;
+  Node& node = process_.node();
+  TORCH_CHECK_WITH(
+      OutOfMemoryError, node.try_take(physical_, bytes),
+      fmt::format("CUDA out of memory. Tried to allocate {} on {}. Of its {}, this process holds "
+                  "{}, other processes hold {}, and {} is free.",
+                  format_size(bytes), describe(), format_size(node.memory_bytes()),
+                  format_size(allocated_bytes_),
+                  format_size(node.used_bytes(physical_) - allocated_bytes_),
+                  format_size(free_bytes())));
+  const int64_t held = allocated_bytes_ += bytes;
+  raise_to(peak_bytes_, held);
+  raise_to(recent_peak_bytes_, held);
+}
+
+void Context::refund(int64_t bytes) {
+  allocated_bytes_ -= bytes;
+  process_.node().give_back(physical_, bytes);
+}
+
+int64_t Context::free_bytes() const {
+  return process_.node().memory_bytes() - process_.node().used_bytes(physical_);
+}
+
+const at::Generator& Context::default_generator() {
+  std::call_once(generator_created_,
+                 [&] { generator_ = make_generator(device(), process_.seed_); });
+  return generator_;
+}
+
+Process::Process(std::shared_ptr<Node> node, std::vector<int> accessible, uint64_t seed,
+                 Callbacks callbacks)
+    : node_(std::move(node)),
+      accessible_(std::move(accessible)),
+      seed_(seed),
+      callbacks_(std::move(callbacks)) {}
+
+void Process::enumerate_gpus() {
+  const std::scoped_lock lock(enumeration_mutex_);
+  if (enumerated_) return;
+  if (callbacks_.visible_devices) visible_devices_ = callbacks_.visible_devices();
+  for (const int physical : visible_gpus(visible_devices_, accessible_)) {
+    const auto index = static_cast<c10::DeviceIndex>(contexts_.size());
+    contexts_.push_back(std::make_unique<Context>(*this, index, physical));
+  }
+  enumerated_ = true;
+}
+
+int Process::device_count() {
+  if (!enumerated_) enumerate_gpus();
+  return static_cast<int>(contexts_.size());
+}
+
+Context& Process::context(int index) {
+  const int count = device_count();
+  TORCH_CHECK(
+      index >= 0 && index < count,
+      fmt::format("CUDA error: {}. cuda:{} was asked for, but this process sees {} of the {} GPUs "
+                  "of {} (CUDA_VISIBLE_DEVICES is {}).",
+                  count == 0 ? "no CUDA-capable device is detected" : "invalid device ordinal",
+                  index, count, node_->gpus(), node_->host_name(),
+                  visible_devices_ ? fmt::format("\"{}\"", *visible_devices_) : "unset"));
+  return *contexts_[index];
+}
+
+std::span<const std::unique_ptr<Context>> Process::known_contexts() const {
+  if (!enumerated_) return {};
+  return contexts_;
+}
+
+Binding& this_thread() { return binding; }
+
+c10::DeviceIndex device_count() {
+  return static_cast<c10::DeviceIndex>(binding.process ? binding.process->device_count() : 0);
+}
+
+Context& visible_context(c10::DeviceIndex index) {
+  TORCH_CHECK(binding.process != nullptr,
+              "CUDA error: no CUDA-capable device is detected. This thread belongs to no simulated "
+              "process, and only those see virtual GPUs.");
+  return binding.process->context(index == -1 ? binding.device : index);
+}
+
+ScopedBinding::ScopedBinding(Process& process, c10::DeviceIndex device)
+    : previous_(std::exchange(binding, {.process = &process, .device = device})) {}
+
+ScopedBinding::~ScopedBinding() { binding = previous_; }
+
+}  // namespace lockstep::test::gpu_internal

@@ -1,0 +1,155 @@
+// The books of the virtual GPUs: which ones a process sees, what it holds on each, and which
+// process the calling thread belongs to. Any thread may use any of these objects.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Generator.h>
+#include <c10/core/Device.h>
+
+namespace lockstep::test::gpu_internal {
+
+inline constexpr int kMaxGpus = 64;
+
+/// The physical GPUs of one machine.
+class Node {
+ public:
+  Node(std::string host_name, int gpus, int64_t memory_bytes);
+
+  const std::string& host_name() const { return host_name_; }
+  int gpus() const { return static_cast<int>(used_bytes_.size()); }
+  int64_t memory_bytes() const { return memory_bytes_; }
+  int64_t used_bytes(int physical) const { return used_bytes_[physical]; }
+
+  /// Takes nothing and returns false if `bytes` do not fit.
+  bool try_take(int physical, int64_t bytes);
+  void give_back(int physical, int64_t bytes) { used_bytes_[physical] -= bytes; }
+
+ private:
+  std::string host_name_;
+  int64_t memory_bytes_;
+  std::vector<std::atomic<int64_t>> used_bytes_;
+};
+
+class Process;
+
+/// What one process has on one GPU.
+class Context {
+ public:
+  Context(Process& process, c10::DeviceIndex index, int physical)
+      : process_(process), index_(index), physical_(physical) {}
+
+  Process& process() const { return process_; }
+  c10::Device device() const { return {c10::kCUDA, index_}; }
+  int physical() const { return physical_; }
+  /// As in "cuda:1 (GPU 3 of node0)".
+  std::string describe() const;
+
+  void touch();
+  bool touched() const { return touched_; }
+
+  /// Throws c10::OutOfMemoryError, and charges nothing, if `bytes` do not fit.
+  void charge(int64_t bytes);
+  void refund(int64_t bytes);
+  int64_t allocated_bytes() const { return allocated_bytes_; }
+  int64_t free_bytes() const;
+  int64_t peak_bytes() const { return peak_bytes_; }
+  /// A second peak, which the program can reset through LibTorch without hiding the first.
+  int64_t recent_peak_bytes() const { return recent_peak_bytes_; }
+  void reset_recent_peak() { recent_peak_bytes_ = allocated_bytes_.load(); }
+
+  const at::Generator& default_generator();
+
+ private:
+  Process& process_;
+  c10::DeviceIndex index_;
+  int physical_;
+  std::atomic<bool> touched_ = false;
+  std::atomic<int64_t> allocated_bytes_ = 0;
+  std::atomic<int64_t> peak_bytes_ = 0;
+  std::atomic<int64_t> recent_peak_bytes_ = 0;
+  std::once_flag generator_created_;
+  at::Generator generator_;
+};
+
+/// Shared by a GpuProcess and by every allocation that it made.
+class Process : public std::enable_shared_from_this<Process> {
+ public:
+  struct Callbacks {
+    std::function<std::optional<std::string>()> visible_devices;
+    std::function<void(int physical)> on_first_touch;
+  };
+
+  Process(std::shared_ptr<Node> node, std::vector<int> accessible, uint64_t seed,
+          Callbacks callbacks);
+
+  Node& node() const { return *node_; }
+  int device_count();
+  /// Throws CUDA's "invalid device ordinal" unless the process sees `cuda:index`.
+  Context& context(int index);
+  /// Empty until CUDA_VISIBLE_DEVICES has been read, which this does not cause.
+  std::span<const std::unique_ptr<Context>> known_contexts() const;
+
+  void count_host_synchronization() { ++host_synchronizations_; }
+  int64_t host_synchronizations() const { return host_synchronizations_; }
+
+  /// Lets go of what the callbacks captured, which a surviving tensor must not keep alive.
+  void drop_callbacks() { callbacks_ = {}; }
+
+ private:
+  friend class Context;
+
+  void enumerate_gpus();
+
+  std::shared_ptr<Node> node_;
+  std::vector<int> accessible_;
+  uint64_t seed_;
+  Callbacks callbacks_;
+  std::atomic<int64_t> host_synchronizations_ = 0;
+
+  std::mutex enumeration_mutex_;
+  std::atomic<bool> enumerated_ = false;  ///< Once set, the two below no longer change.
+  std::optional<std::string> visible_devices_;
+  std::vector<std::unique_ptr<Context>> contexts_;
+};
+
+/// What CUDA keeps per thread.
+struct Binding {
+  Process* process = nullptr;
+  c10::DeviceIndex device = 0;
+  std::array<uint8_t, kMaxGpus> streams = {};  ///< The current one of each device.
+  uint8_t last_pool_stream = 0;
+};
+
+Binding& this_thread();
+
+/// How many GPUs the calling thread sees.
+c10::DeviceIndex device_count();
+
+/// The calling thread's `cuda:index`, or its current device for -1. Throws if it sees no such GPU.
+Context& visible_context(c10::DeviceIndex index = -1);
+
+/// Gives the calling thread a fresh binding for a scope.
+class ScopedBinding {
+ public:
+  explicit ScopedBinding(Process& process, c10::DeviceIndex device = 0);
+  explicit ScopedBinding(const Context& context)
+      : ScopedBinding(context.process(), context.device().index()) {}
+  ScopedBinding(const ScopedBinding&) = delete;
+  ScopedBinding& operator=(const ScopedBinding&) = delete;
+  ~ScopedBinding();
+
+ private:
+  Binding previous_;
+};
+
+}  // namespace lockstep::test::gpu_internal

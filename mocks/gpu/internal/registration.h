@@ -1,0 +1,25 @@
+// Plugs virtual GPUs into LibTorch, in the places that its CUDA library would fill.
+#pragma once
+
+namespace torch {
+class Library;
+}  // namespace torch
+
+namespace lockstep::test::gpu_internal {
+
+/// Registers everything on the first call. Returns false, having done nothing, if the program links
+/// the real CUDA library.
+bool register_virtual_gpus();
+
+// Its parts, in the order in which it calls them. Each library is for aten's CUDA key.
+
+/// The device guard, the hooks and the allocator.
+void register_runtime();
+/// Operators that create, view, resize and copy memory.
+void register_storage_kernels(torch::Library& aten);
+/// Operators, and forms of operators, that LibTorch calls only for CUDA tensors.
+void register_cuda_only_kernels(torch::Library& aten);
+/// The CPU kernel of every operator that has no CUDA kernel by now.
+void register_cpu_fallback(torch::Library& aten);
+
+}  // namespace lockstep::test::gpu_internal
