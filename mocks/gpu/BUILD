@@ -42,9 +42,11 @@ lockstep_test(
         deps = ["//mocks/gpu/internal:fixture"],
     )
     for name in [
+        "every_operator_test",
         "models_test",
         "operators_test",
         "random_programs_test",
+        "reducer_test",
     ]
 ]
 

@@ -9,7 +9,6 @@
 namespace lockstep::test {
 namespace {
 
-namespace F = torch::nn::functional;
 using torch::Tensor;
 using torch::indexing::None;
 using torch::indexing::Slice;
@@ -236,6 +235,12 @@ TEST_F(Operators, OverlappingWritesAreRefusedAsOnTheCpu) {
               ThrowsWith("single memory location"));
   EXPECT_THAT([&] { x.narrow(0, 0, 3).copy_(x.narrow(0, 1, 3)); },
               ThrowsWith("single memory location"));
+}
+
+TEST_F(Operators, FusedCellsRefuseGatesOfTheWrongWidth) {
+  const Tensor x = torch::ones({2, 2}, kGpu);
+  EXPECT_THAT([&] { at::_thnn_fused_lstm_cell(x, x, x); }, ThrowsWith("unflatten"));
+  EXPECT_THAT([&] { at::_thnn_fused_gru_cell(x, x, x); }, ThrowsWith("unflatten"));
 }
 
 TEST_F(Operators, ThoseThatCannotWorkSaySoByName) {

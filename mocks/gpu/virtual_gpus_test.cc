@@ -220,8 +220,10 @@ TEST_F(VirtualGpus, ACpuAliasSharesTheMemoryAndMayOutliveTheTensor) {
   EXPECT_FALSE(alias.requires_grad());
   EXPECT_EQ(process->host_synchronizations(), 0);
   EXPECT_TRUE(MatchesCpu(tensor, torch::arange(6.0).view({2, 3}).t() * 2));
-  EXPECT_THAT([&] { alias.resize_({100}); }, ThrowsWith("not resizable"));
   tensor.reset();
+  EXPECT_EQ(process->allocated_bytes(), 0);
+  EXPECT_EQ(alias.sum().item<float>(), 30);
+  EXPECT_THAT([&] { alias.resize_({100}); }, ThrowsWith("not resizable"));
   EXPECT_FALSE(cpu_alias(torch::ones({1}, torch::requires_grad())).requires_grad());
 }
 

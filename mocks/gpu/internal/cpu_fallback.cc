@@ -47,7 +47,7 @@ void replace_tensors(c10::IValue& value, const Function& replace) {
       replace_tensors(element, replace);
       replaced.push_back(std::move(element));
     }
-    value = std::move(replaced);
+    value = replaced;
   }
 }
 
@@ -162,8 +162,9 @@ void run_unplanned(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Plan(op).run(op, *stack);
 }
 
-/// Convolutions have one kernel for all devices, which picks CUDA-only operators for GPU tensors.
+/// These have one kernel for all devices, which reaches for CUDA code when it sees a GPU tensor.
 bool picks_kernel_by_device(const c10::OperatorName& name) {
+  if (name.name == "aten::mode") return name.overload_name == "values";
   return name.overload_name.empty() &&
          (name.name == "aten::convolution" || name.name == "aten::_convolution" ||
           name.name == "aten::convolution_backward");

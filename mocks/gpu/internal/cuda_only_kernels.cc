@@ -3,6 +3,8 @@
 
 #include <optional>
 #include <tuple>
+#include <utility>
+#include <vector>
 
 #include <ATen/ATen.h>
 #include <torch/library.h>
@@ -21,6 +23,11 @@ Tensor plus(const Tensor& value, const Tensor& optional) {
   return optional.defined() ? value + optional : value;
 }
 
+/// Unlike `chunk`, this throws instead of returning fewer parts.
+std::vector<Tensor> equal_parts(const Tensor& matrix, int64_t count) {
+  return matrix.unflatten(1, {count, -1}).unbind(1);
+}
+
 /// Returns the hidden state, the cell state, and the activated gates for the backward pass.
 std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& input_gates, const Tensor& hidden_gates,
                                              const Tensor& old_cell,
@@ -32,7 +39,7 @@ std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& input_gates, const Te
   Tensor hidden;
   Tensor cell;
   {
-    const auto parts = gates.chunk(4, 1);
+    const auto parts = equal_parts(gates, 4);
     const Tensor input = parts[0].sigmoid_();
     const Tensor forget = parts[1].sigmoid_();
     const Tensor candidate = parts[2].tanh_();
@@ -54,7 +61,7 @@ std::tuple<Tensor, Tensor, Tensor> lstm_cell_backward(const OptionalTensor& hidd
   if (!d_hidden.defined() && !d_cell.defined()) return {};
   if (!d_hidden.defined()) d_hidden = at::zeros_like(d_cell);
 
-  const auto parts = call.lend(gates).chunk(4, 1);
+  const auto parts = equal_parts(call.lend(gates), 4);
   const auto& [input, forget, candidate, output] = std::tie(parts[0], parts[1], parts[2], parts[3]);
   const Tensor squashed = call.lend(cell).tanh();
   d_cell = plus(at::tanh_backward(d_hidden * output, squashed), d_cell);
@@ -73,9 +80,10 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& input_gates, const Tensor& hid
                                     const Tensor& old_hidden, const OptionalTensor& input_bias,
                                     const OptionalTensor& hidden_bias) {
   CpuCall call("aten::_thnn_fused_gru_cell");
-  const auto from_input = plus(call.lend(input_gates), call.lend_optional(input_bias)).chunk(3, 1);
+  const auto from_input =
+      equal_parts(plus(call.lend(input_gates), call.lend_optional(input_bias)), 3);
   const auto from_hidden =
-      plus(call.lend(hidden_gates), call.lend_optional(hidden_bias)).chunk(3, 1);
+      equal_parts(plus(call.lend(hidden_gates), call.lend_optional(hidden_bias)), 3);
   const Tensor old = call.lend(old_hidden);
   const Tensor reset = (from_input[0] + from_hidden[0]).sigmoid_();
   const Tensor update = (from_input[1] + from_hidden[1]).sigmoid_();
@@ -90,7 +98,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> gru_cell_backward(const Tenso
                                                                      bool has_bias) {
   CpuCall call("aten::_thnn_fused_gru_cell_backward");
   const Tensor d_hidden = call.lend(hidden_gradient);
-  const auto parts = call.lend(terms).chunk(5, 1);
+  const auto parts = equal_parts(call.lend(terms), 5);
   const auto& [reset, update, candidate, old, recurrent] =
       std::tie(parts[0], parts[1], parts[2], parts[3], parts[4]);
   const Tensor d_candidate = at::tanh_backward(d_hidden * (1 - update), candidate);

@@ -1,6 +1,7 @@
 // Operators that create, view, resize and copy the memory of virtual GPUs.
 
 #include <optional>
+#include <utility>
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/NativeFunctions.h>
@@ -45,14 +46,14 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
 template <typename Function>
 void regrow(const at::Tensor& self, const Context& context, const Function& grow) {
   const ScopedBinding binding(context);
-  const c10::Storage storage = self.storage();
+  c10::Storage storage = self.storage();
   const at::DimVector sizes(self.sizes());
   const at::DimVector strides(self.strides());
   const int64_t offset = self.storage_offset();
   try {
     grow();
   } catch (const c10::OutOfMemoryError&) {
-    self.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+    self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
     self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
     throw;
   }
@@ -61,7 +62,7 @@ void regrow(const at::Tensor& self, const Context& context, const Function& grow
 const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef size,
                          std::optional<at::MemoryFormat> format) {
   regrow(self, context_of(self.storage()), [&] { at::native::resize_(self, size, format); });
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature.
 }
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage source, int64_t offset, at::IntArrayRef size,
