@@ -7,3 +7,18 @@ lockstep_library(
     hdrs = ["errors.h"],
     torch = False,
 )
+
+lockstep_library(
+    name = "digest",
+    hdrs = ["internal/digest.h"],
+    torch = False,
+    visibility = ["//:__subpackages__"],
+)
+
+lockstep_library(
+    name = "require",
+    hdrs = ["internal/require.h"],
+    torch = False,
+    visibility = ["//:__subpackages__"],
+    deps = [":errors"],
+)

@@ -1,0 +1,147 @@
+#include "lockstep/framework/collectives/communicator.h"
+
+#include <cstring>
+
+#include <ATen/ATen.h>
+
+#include "lockstep/framework/internal/digest.h"
+#include "lockstep/framework/state/pickle.h"
+
+namespace lockstep {
+namespace {
+
+at::Tensor tensor_of(std::string_view bytes, int64_t size) {
+  at::Tensor tensor = at::zeros({size}, at::kByte);
+  std::ranges::copy(bytes, static_cast<char*>(tensor.data_ptr()));
+  return tensor;
+}
+
+std::string_view bytes_of(const at::Tensor& cpu_tensor) {
+  return {static_cast<const char*>(cpu_tensor.const_data_ptr()), cpu_tensor.nbytes()};
+}
+
+// Each row is a length and then that many bytes.
+std::vector<c10::IValue> decode(const std::vector<at::Tensor>& rows) {
+  std::vector<c10::IValue> values;
+  for (const at::Tensor& row : rows) {
+    const at::Tensor on_host = row.cpu();
+    uint64_t size = 0;
+    std::memcpy(&size, on_host.const_data_ptr(), sizeof size);
+    values.push_back(from_bytes(bytes_of(on_host).substr(sizeof size, size)));
+  }
+  return values;
+}
+
+std::vector<at::Tensor> empty_like_each(const at::Tensor& tensor, int count) {
+  std::vector<int64_t> shape = tensor.sizes().vec();
+  shape.insert(shape.begin(), count);
+  return at::empty(shape, tensor.options()).unbind();
+}
+
+}  // namespace
+
+Communicator::Communicator(c10::intrusive_ptr<c10d::ProcessGroup> group, at::Device device)
+    : group_(std::move(group)),
+      device_(device),
+      transport_device_(group_ && group_->getBackendName() == "nccl" ? device : at::kCPU) {}
+
+void Communicator::barrier(std::string_view purpose, CallSite site) const {
+  if (!group_) return;
+  const ScopedLabel label(purpose, site);
+  c10d::BarrierOptions options;
+  if (device_.is_cuda()) options.device_ids = {device_.index()};
+  group_->barrier(options)->wait();
+}
+
+void Communicator::all_reduce(const at::Tensor& tensor, Op op, std::string_view purpose,
+                              CallSite site) const {
+  if (!group_) return;
+  const ScopedLabel label(purpose, site);
+  std::vector<at::Tensor> tensors{tensor.detach()};
+  group_->allreduce(tensors, {.reduceOp = op})->wait();
+}
+
+void Communicator::broadcast(const at::Tensor& tensor, int root, std::string_view purpose,
+                             CallSite site) const {
+  if (!group_) return;
+  const ScopedLabel label(purpose, site);
+  std::vector<at::Tensor> tensors{tensor.detach()};
+  group_->broadcast(tensors, {.rootRank = root})->wait();
+}
+
+std::vector<at::Tensor> Communicator::all_gather(const at::Tensor& tensor, std::string_view purpose,
+                                                 CallSite site) const {
+  if (!group_) return {tensor.detach().clone()};
+  const ScopedLabel label(purpose, site);
+  std::vector<at::Tensor> inputs{tensor.detach().contiguous()};
+  std::vector<std::vector<at::Tensor>> outputs{empty_like_each(inputs[0], world_size())};
+  group_->allgather(outputs, inputs)->wait();
+  return outputs[0];
+}
+
+std::vector<double> Communicator::reduce_numbers(const std::vector<double>& numbers, Op op,
+                                                 std::string_view purpose, CallSite site) const {
+  if (!group_) return numbers;
+  at::Tensor tensor = at::tensor(numbers, at::kDouble).to(transport_device_);
+  all_reduce(tensor, op, purpose, site);
+  tensor = tensor.cpu();
+  const auto* first = tensor.const_data_ptr<double>();
+  return {first, first + tensor.numel()};
+}
+
+bool Communicator::all_equal(std::string_view text, std::string_view purpose, CallSite site) const {
+  const uint64_t hash = internal::Digest().add(text).value();
+  const auto high = static_cast<double>(hash >> 32U);
+  const auto low = static_cast<double>(hash & 0xffffffffU);
+  const std::vector<double> extremes =
+      reduce_numbers({high, -high, low, -low}, Op::MAX, purpose, site);
+  return extremes[0] == -extremes[1] && extremes[2] == -extremes[3];
+}
+
+std::string Communicator::broadcast_text(std::string_view text, int root, std::string_view purpose,
+                                         CallSite site) const {
+  if (!group_) return std::string(text);
+  if (rank() != root) text = {};
+  const at::Tensor length = at::tensor(static_cast<int64_t>(text.size())).to(transport_device_);
+  broadcast(length, root, purpose, site);
+  const auto size = length.item<int64_t>();
+  if (size == 0) return {};
+  const at::Tensor bytes = tensor_of(text, size).to(transport_device_);
+  broadcast(bytes, root, purpose, site);
+  return std::string(bytes_of(bytes.cpu()));
+}
+
+c10::IValue Communicator::broadcast_value(const c10::IValue& value, int root,
+                                          std::string_view purpose, CallSite site) const {
+  return from_bytes(broadcast_text(rank() == root ? to_bytes(value) : "", root, purpose, site));
+}
+
+at::Tensor Communicator::padded_bytes(const c10::IValue& value, std::string_view purpose,
+                                      CallSite site) const {
+  std::string bytes = to_bytes(value);
+  const uint64_t size = bytes.size();
+  bytes.insert(0, reinterpret_cast<const char*>(&size), sizeof size);
+  const double longest =
+      reduce_numbers({static_cast<double>(bytes.size())}, Op::MAX, purpose, site).front();
+  return tensor_of(bytes, static_cast<int64_t>(longest)).to(transport_device_);
+}
+
+std::vector<c10::IValue> Communicator::gather_values(const c10::IValue& value, int root,
+                                                     std::string_view purpose,
+                                                     CallSite site) const {
+  std::vector<at::Tensor> inputs{padded_bytes(value, purpose, site)};
+  if (!group_) return decode(inputs);
+  const ScopedLabel label(purpose, site);
+  std::vector<std::vector<at::Tensor>> outputs;
+  if (rank() == root) outputs.push_back(empty_like_each(inputs[0], world_size()));
+  group_->gather(outputs, inputs, {.rootRank = root})->wait();
+  return outputs.empty() ? std::vector<c10::IValue>() : decode(outputs[0]);
+}
+
+std::vector<c10::IValue> Communicator::all_gather_values(const c10::IValue& value,
+                                                         std::string_view purpose,
+                                                         CallSite site) const {
+  return decode(all_gather(padded_bytes(value, purpose, site), purpose, site));
+}
+
+}  // namespace lockstep

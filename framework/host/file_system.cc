@@ -1,0 +1,114 @@
+#include "lockstep/framework/host/file_system.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/internal/descriptor.h"
+
+namespace lockstep {
+namespace {
+
+using internal::Descriptor;
+
+[[noreturn]] void fail(std::string_view action, const std::filesystem::path& path,
+                       std::error_code cause = {errno, std::generic_category()}) {
+  throw IoError(fmt::format("Cannot {} {}: {}.", action, path.string(), cause.message()));
+}
+
+}  // namespace
+
+bool DiskFileSystem::exists(const Path& path) {
+  return ::access((base_ / path).c_str(), F_OK) == 0;
+}
+
+std::string DiskFileSystem::read(const Path& path) {
+  const Descriptor file(::open((base_ / path).c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file.valid()) fail("read", path);
+  std::string bytes;
+  std::vector<char> block(size_t{1} << 16);
+  while (const ssize_t count = ::read(file.get(), block.data(), block.size())) {
+    if (count > 0) {
+      bytes.append(block.data(), count);
+    } else if (errno != EINTR) {
+      fail("read", path);
+    }
+  }
+  return bytes;
+}
+
+std::vector<std::string> DiskFileSystem::list(const Path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator(base_ / folder / ".", error)) {
+    names.push_back(entry.path().filename());
+  }
+  if (error && error != std::errc::no_such_file_or_directory) fail("list", folder, error);
+  std::ranges::sort(names);
+  return names;
+}
+
+void DiskFileSystem::create_directories(const Path& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(base_ / folder, error);
+  if (error) fail("create", folder, error);
+}
+
+void DiskFileSystem::write(const Path& path, std::string_view bytes) { put(path, bytes, O_TRUNC); }
+
+void DiskFileSystem::append(const Path& path, std::string_view bytes) {
+  put(path, bytes, O_APPEND);
+}
+
+void DiskFileSystem::put(const Path& path, std::string_view bytes, int flags) {
+  Descriptor file(::open((base_ / path).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666));
+  if (!file.valid()) fail("write", path);
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(file.get(), bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes.remove_prefix(count);
+    } else if (errno != EINTR) {
+      fail("write", path);
+    }
+  }
+  // Network file systems report a full disk only now.
+  if (::close(file.release()) != 0) fail("write", path);
+}
+
+void DiskFileSystem::sync(const Path& path) {
+  const Descriptor file(::open((base_ / path).c_str(), O_RDONLY | O_CLOEXEC));
+  // EINVAL: some cluster file systems have nothing to sync for a folder.
+  if (!file.valid() || (::fsync(file.get()) != 0 && errno != EINVAL)) fail("sync", path);
+}
+
+void DiskFileSystem::rename(const Path& from, const Path& to) {
+  if (::rename((base_ / from).c_str(), (base_ / to).c_str()) != 0) fail("replace", to);
+}
+
+void DiskFileSystem::remove(const Path& path) {
+  if (::unlink((base_ / path).c_str()) != 0 && errno != ENOENT) fail("remove", path);
+}
+
+void write_atomically(FileSystem& files, const std::filesystem::path& path,
+                      std::string_view bytes) {
+  const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const std::filesystem::path partial = path.string() + ".partial";
+  files.create_directories(folder);
+  try {
+    files.write(partial, bytes);
+    files.sync(partial);
+    files.rename(partial, path);
+  } catch (const IoError&) {
+    files.remove(partial);
+    throw;
+  }
+  files.sync(folder);
+}
+
+}  // namespace lockstep

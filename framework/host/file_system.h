@@ -1,0 +1,60 @@
+// The files that a job reads and writes: checkpoints and logs.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep {
+
+/// Every failure is an IoError that names the path and the cause.
+class FileSystem {
+ public:
+  using Path = std::filesystem::path;
+
+  virtual ~FileSystem() = default;
+
+  virtual bool exists(const Path& path) = 0;
+  virtual std::string read(const Path& path) = 0;
+  /// The names in a folder, sorted. A folder that does not exist has none.
+  virtual std::vector<std::string> list(const Path& folder) = 0;
+
+  virtual void create_directories(const Path& folder) = 0;
+  /// Creates or replaces a file. The bytes may be lost in a crash until they are synced.
+  virtual void write(const Path& path, std::string_view bytes) = 0;
+  virtual void append(const Path& path, std::string_view bytes) = 0;
+  /// Makes a file's bytes, or a folder's names, durable.
+  virtual void sync(const Path& path) = 0;
+  /// Replaces `to` in one step.
+  virtual void rename(const Path& from, const Path& to) = 0;
+  /// Does nothing if the file does not exist.
+  virtual void remove(const Path& path) = 0;
+};
+
+/// The disk. Relative paths start at `base`, and errors name them as they were given.
+class DiskFileSystem : public FileSystem {
+ public:
+  explicit DiskFileSystem(Path base = {}) : base_(std::move(base)) {}
+
+  bool exists(const Path& path) override;
+  std::string read(const Path& path) override;
+  std::vector<std::string> list(const Path& folder) override;
+  void create_directories(const Path& folder) override;
+  void write(const Path& path, std::string_view bytes) override;
+  void append(const Path& path, std::string_view bytes) override;
+  void sync(const Path& path) override;
+  void rename(const Path& from, const Path& to) override;
+  void remove(const Path& path) override;
+
+ private:
+  void put(const Path& path, std::string_view bytes, int flags);
+
+  Path base_;
+};
+
+/// Writes a file, and its folder if need be, so that a crash or a full disk at any point leaves
+/// either the old contents or the new ones.
+void write_atomically(FileSystem& files, const std::filesystem::path& path, std::string_view bytes);
+
+}  // namespace lockstep

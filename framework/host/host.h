@@ -1,0 +1,111 @@
+// The one seam between the framework and the outside. Each thread has a current host: the real one,
+// unless a simulation or a test has put another in its place.
+//
+//   class NoGpus : public ForwardingHost { int gpu_count() const override { return 0; } };
+//   NoGpus host;
+//   const ScopedHost scope(host);
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "lockstep/framework/host/file_system.h"
+#include "lockstep/framework/host/machine.h"
+#include "lockstep/framework/host/observer.h"
+#include "lockstep/framework/host/variables.h"
+#include "lockstep/framework/host/warning.h"
+
+namespace lockstep {
+
+using ProcessGroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+struct ProcessGroupOptions {
+  std::string backend = "gloo";  ///< Or "nccl".
+  int rank = 0;
+  int world_size = 1;
+  std::string main_address = "127.0.0.1";  ///< Where rank 0 listens.
+  int main_port = 29500;
+  /// For meeting, and for each collective. By default 10 minutes for NCCL and 30 for Gloo.
+  std::optional<std::chrono::milliseconds> timeout;
+};
+
+struct SubgroupOptions {
+  std::vector<int> ranks;  ///< Of the parent, in the subgroup's order. Empty means all.
+  std::string backend;     ///< Empty means the parent's.
+};
+
+/// Another copy of this program, to be started with the same arguments.
+struct Child {
+  int rank = 0;         ///< How errors name it.
+  Variables variables;  ///< Set on top of this process's environment.
+};
+
+struct GpuMemory {
+  int64_t allocated_bytes = 0;  ///< In this process's tensors.
+  int64_t peak_bytes = 0;
+  int64_t total_bytes = 0;
+};
+
+/// Later releases may add methods, so derive your own host from ForwardingHost. A host belongs to
+/// one process, and is not thread-safe.
+class Host : public Machine {
+ public:
+  std::string read_file(const std::filesystem::path& path) const final {
+    return files().read(path);
+  }
+
+  virtual void set_env(const std::string& name, const std::string& value) = 0;
+
+  /// A monotonic clock.
+  virtual std::chrono::nanoseconds now() const = 0;
+  virtual void sleep_for(std::chrono::nanoseconds duration) = 0;
+
+  /// Creates no context on the GPU.
+  virtual GpuMemory gpu_memory(int index) const = 0;
+
+  /// Starts the children and returns. This process waits for them as it exits, and if any of them
+  /// or this process dies, all end.
+  virtual void relaunch(const std::vector<Child>& children) = 0;
+  /// Runs a program from PATH, without a shell, and returns its exit status.
+  virtual int run_command(const std::vector<std::string>& arguments) = 0;
+
+  /// Blocks until every rank has called it. May be called again for a further group.
+  virtual ProcessGroupPtr init_process_group(const ProcessGroupOptions& options) = 0;
+  /// Every member must call it, in the same order among their subgroups. Others get null.
+  virtual ProcessGroupPtr new_group(const ProcessGroupPtr& parent,
+                                    const SubgroupOptions& options) = 0;
+
+  /// While `caught`, the signal does nothing but wait for take_signal().
+  virtual void catch_signal(int signal, bool caught) = 0;
+  /// The signal caught since the last call, or 0.
+  virtual int take_signal() = 0;
+
+  virtual FileSystem& files() const = 0;
+  /// Writes to standard output.
+  virtual void print(std::string_view text) = 0;
+  virtual bool prints_to_terminal() const = 0;
+  virtual void warn(const Warning& warning) = 0;
+  virtual Observer& observer() = 0;
+};
+
+Host& current_host();
+
+/// Makes `host` the calling thread's for a scope.
+class ScopedHost {
+ public:
+  explicit ScopedHost(Host& host);
+  ScopedHost(const ScopedHost&) = delete;
+  ScopedHost& operator=(const ScopedHost&) = delete;
+  ~ScopedHost();
+
+ private:
+  Host* previous_;
+};
+
+}  // namespace lockstep

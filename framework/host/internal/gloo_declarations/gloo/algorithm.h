@@ -1,0 +1,2 @@
+// Included by ProcessGroupGloo.hpp, which uses nothing from it. See context.h.
+#pragma once

@@ -1,0 +1,143 @@
+#include "lockstep/framework/host/internal/network.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/internal/descriptor.h"
+#include "lockstep/framework/host/internal/gloo.h"
+#include "lockstep/framework/host/process_group.h"
+
+namespace lockstep::internal {
+namespace {
+
+bool is_loopback(const std::string& address) {
+  return address == "127.0.0.1" || address == "localhost";
+}
+
+[[noreturn]] void fail_to_listen(int port, const std::string& cause) {
+  throw MisconfigurationError(
+      fmt::format("Cannot listen on port {}: {}. Set a different MASTER_PORT.", port, cause));
+}
+
+Descriptor bind_loopback(int port) {
+  Descriptor socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int reuse = 1;
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof reuse);
+  const sockaddr_in address{
+      .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+    fail_to_listen(port, std::strerror(errno));
+  }
+  return socket;
+}
+
+c10::intrusive_ptr<c10d::Store> open_store(const ProcessGroupOptions& options,
+                                           std::chrono::milliseconds timeout,
+                                           const Machine& machine) {
+  // torchrun's agent holds the port, and serves its own store there to every attempt.
+  const bool agent_serves = machine.env("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  c10d::TCPStoreOptions store{.port = static_cast<uint16_t>(options.main_port),
+                              .isServer = options.rank == 0 && !agent_serves,
+                              .waitWorkers = false,
+                              .timeout = timeout};
+  if (store.isServer && is_loopback(options.main_address)) {
+    // Left to itself, the store of a one-machine job would listen on every interface.
+    store.masterListenFd = bind_loopback(options.main_port).release();
+  }
+  try {
+    return c10::make_intrusive<c10d::TCPStore>(options.main_address, store);
+  } catch (const c10::DistError& error) {
+    if (store.isServer) fail_to_listen(options.main_port, error.what_without_backtrace());
+    throw MisconfigurationError(fmt::format("Rank {} cannot reach rank 0 at {}:{}: {}",
+                                            options.rank, options.main_address, options.main_port,
+                                            error.what_without_backtrace()));
+  }
+}
+
+// Without this, a rank that never started shows only as a timeout deep in the backend.
+void meet(c10d::Store& store, const ProcessGroupOptions& options) {
+  const auto key = [](int rank) { return fmt::format("arrived/{}", rank); };
+  if (store.add(key(options.rank), 1) > 1) {
+    throw MisconfigurationError(fmt::format("Two processes joined {}:{} as rank {}.",
+                                            options.main_address, options.main_port, options.rank));
+  }
+  if (store.add("arrivals", 1) == options.world_size) store.set("complete", std::string("yes"));
+  try {
+    store.wait({"complete"});
+  } catch (const c10::DistStoreError&) {
+    std::vector<int> missing;
+    for (int rank = 0; rank < options.world_size && missing.size() < 32; ++rank) {
+      if (!store.check({key(rank)})) missing.push_back(rank);
+    }
+    throw MisconfigurationError(
+        fmt::format("Rendezvous at {}:{} expects {} ranks, and timed out without ranks {}.",
+                    options.main_address, options.main_port, options.world_size, missing));
+  }
+}
+
+ProcessGroupPtr make_group(const std::string& name, const std::string& backend,
+                           const GlooOptions& options) {
+  if (backend == "nccl") {
+    throw MisconfigurationError("This build of Lockstep has no NCCL. Set backend to gloo.");
+  }
+  ProcessGroupPtr group = make_process_group(make_gloo_backend(options), options.store);
+  group->setGroupName(name);
+  return group;
+}
+
+}  // namespace
+
+int free_port() {
+  const Descriptor socket = bind_loopback(0);
+  sockaddr_in address{};
+  socklen_t size = sizeof address;
+  ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  return ntohs(address.sin_port);
+}
+
+ProcessGroupPtr Network::connect(const ProcessGroupOptions& options, const Machine& machine) {
+  const std::chrono::milliseconds timeout = check_and_get_timeout(options);
+  Meeting& meeting = meetings_[{options.main_address, options.main_port}];
+  if (!meeting.store) meeting.store = open_store(options, timeout, machine);
+  meeting.store->setTimeout(timeout);
+  const std::string name =
+      fmt::format("lockstep/{}/{}/{}", machine.env("TORCHELASTIC_RESTART_COUNT").value_or("0"),
+                  options.main_port, meeting.groups++);
+  auto store = c10::make_intrusive<c10d::PrefixStore>(name, meeting.store);
+  meet(*store, options);
+  loopback_only_ = is_loopback(options.main_address);
+  return make_group(name, options.backend,
+                    {.store = store,
+                     .rank = options.rank,
+                     .size = options.world_size,
+                     .timeout = timeout,
+                     .interface = machine.env("GLOO_SOCKET_IFNAME"),
+                     .loopback_only = loopback_only_});
+}
+
+ProcessGroupPtr Network::subgroup(const ProcessGroupPtr& parent, const SubgroupOptions& options,
+                                  const Machine& machine) {
+  const std::optional<int> rank = rank_in_subgroup(*parent, options);
+  if (!rank) return nullptr;
+  std::string name = fmt::format("{}/{}", parent->getGroupName(), options.ranks);
+  name += std::to_string(subgroups_[name]++);
+  return make_group(
+      name, options.backend.empty() ? parent->getBackendName() : options.backend,
+      {.store = c10::make_intrusive<c10d::PrefixStore>(name, parent->getStore()),
+       .rank = *rank,
+       .size = options.ranks.empty() ? parent->getSize() : static_cast<int>(options.ranks.size()),
+       .timeout = parent->getStore()->getTimeout(),
+       .interface = machine.env("GLOO_SOCKET_IFNAME"),
+       .loopback_only = loopback_only_});
+}
+
+}  // namespace lockstep::internal

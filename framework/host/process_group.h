@@ -1,0 +1,28 @@
+// What every host shares about process groups.
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "lockstep/framework/host/host.h"
+
+namespace lockstep {
+
+/// A group whose collectives all go to `backend`, whatever device their tensors are on.
+ProcessGroupPtr make_process_group(const c10::intrusive_ptr<c10d::Backend>& backend,
+                                   c10::intrusive_ptr<c10d::Store> store = nullptr);
+
+namespace internal {
+
+/// Throws MisconfigurationError unless `backend` is "gloo" or "nccl".
+void check_backend(const std::string& backend);
+
+/// Throws MisconfigurationError for options that no group can have. Returns the timeout in force.
+std::chrono::milliseconds check_and_get_timeout(const ProcessGroupOptions& options);
+
+/// The caller's rank in a subgroup, if it is a member. Throws for ranks that the parent lacks.
+std::optional<int> rank_in_subgroup(const c10d::ProcessGroup& parent,
+                                    const SubgroupOptions& options);
+
+}  // namespace internal
+}  // namespace lockstep
