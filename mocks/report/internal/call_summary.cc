@@ -1,0 +1,72 @@
+#include "lockstep/mocks/report/internal/call_summary.h"
+
+#include <array>
+#include <filesystem>
+#include <vector>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+namespace lockstep::test::internal {
+namespace {
+
+bool is_transfer(const CallSummary& call) {
+  return call.operation == Operation::kSend || call.operation == Operation::kRecv;
+}
+
+}  // namespace
+
+std::string_view to_string(Operation operation) {
+  constexpr std::array<std::string_view, 11> kNames = {
+      "broadcast",      "all_reduce", "reduce",  "all_gather", "gather", "scatter",
+      "reduce_scatter", "all_to_all", "barrier", "send",       "recv"};
+  return kNames.at(static_cast<size_t>(operation));
+}
+
+std::string_view disagreement(const CallSummary& one, const CallSummary& other) {
+  if (one.operation != other.operation && !is_transfer(one)) return "operation";
+  if (one.purpose != other.purpose) return "purpose";
+  if (one.dtype != other.dtype) return "dtype";
+  // The pieces of an all-to-all differ from rank to rank by design, and are checked in pairs.
+  if (one.shape != other.shape && one.operation != Operation::kAllToAll) return "shape";
+  if (one.reduce_operator != other.reduce_operator) return "reduce operator";
+  if (one.root != other.root && !is_transfer(one)) return "root";
+  return {};
+}
+
+std::string describe_call(const CallSummary& call) {
+  std::string text(to_string(call.operation));
+  if (call.operation == Operation::kSend) {
+    text += fmt::format(" to rank {}", call.root);
+  } else if (call.operation == Operation::kRecv) {
+    text += call.root < 0 ? " from any rank" : fmt::format(" from rank {}", call.root);
+  } else {
+    text += fmt::format(" #{}", call.sequence);
+  }
+  if (call.group != 0) text += fmt::format(" of group {}", call.group);
+  std::vector<std::string> notes;
+  if (!call.purpose.empty()) notes.push_back(call.purpose);
+  if (call.step >= 0) notes.push_back(fmt::format("step {}", call.step));
+  return notes.empty() ? text : fmt::format("{} ({})", text, fmt::join(notes, ", "));
+}
+
+std::string describe_arguments(const CallSummary& call) {
+  if (call.operation == Operation::kBarrier) return "no data";
+  std::string text = fmt::format("{}[{}]", describe_dtype(call.dtype), fmt::join(call.shape, ","));
+  if (!call.reduce_operator.empty() && call.reduce_operator != "SUM") {
+    text += fmt::format(" {}", call.reduce_operator);
+  }
+  if (call.root >= 0 && !is_transfer(call)) text += fmt::format(" root {}", call.root);
+  return text;
+}
+
+std::string describe_site(const CallSite& site) {
+  if (site.line == 0) return {};
+  return fmt::format("{}:{}", std::filesystem::path(site.file).filename().string(), site.line);
+}
+
+std::string describe_dtype(c10::ScalarType dtype) {
+  return std::string(c10::getDtypeNames(dtype).first);
+}
+
+}  // namespace lockstep::test::internal

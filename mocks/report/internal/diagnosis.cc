@@ -1,0 +1,185 @@
+#include "lockstep/mocks/report/internal/diagnosis.h"
+
+#include <algorithm>
+#include <map>
+
+#include <fmt/format.h>
+
+#include "lockstep/mocks/report/internal/text.h"
+
+namespace lockstep::test::internal {
+namespace {
+
+// Lines about ranks, in which ranks that differ only in their GPU's number share one.
+class FoldedRows {
+ public:
+  void add(const ProcessRecord& process, const std::string& state, const std::string& detail = {}) {
+    find({state, detail, "", ""}).ranks.push_back(process.rank());
+  }
+
+  void add(const ProcessRecord& process, const std::string& state, const std::string& prefix,
+           const CallSummary& call) {
+    Row& row = find({state, prefix + describe_arguments(call),
+                     call.device.is_cuda() ? "cuda" : "cpu", describe_site(call.site)});
+    row.ranks.push_back(process.rank());
+    if (call.device.is_cuda()) row.gpus.push_back(call.device.index());
+  }
+
+  std::string text() const {
+    constexpr size_t kMostRows = 12;
+    std::vector<const Rows::value_type*> sorted;
+    sorted.reserve(rows_.size());
+    for (const auto& row : rows_) sorted.push_back(&row);
+    std::ranges::stable_sort(sorted, {},
+                             [](auto* row) { return std::ranges::min(row->second.ranks); });
+    std::vector<std::vector<std::string>> cells;
+    for (const auto* entry : sorted) {
+      if (cells.size() == kMostRows) {
+        cells.push_back({fmt::format("and {} more groups of ranks", sorted.size() - kMostRows)});
+        break;
+      }
+      const auto& [state, detail, device, site] = entry->first;
+      const Row& row = entry->second;
+      cells.push_back({format_ranks(row.ranks), state, detail});
+      if (!device.empty()) cells.back().back() += " on " + device;
+      if (!row.gpus.empty()) cells.back().back() += ":" + format_runs(row.gpus);
+      if (!site.empty()) cells.back().push_back(site);
+    }
+    return format_table(cells);
+  }
+
+ private:
+  struct Row {
+    std::vector<int> ranks;
+    std::vector<int> gpus;
+  };
+  using Rows = std::map<std::array<std::string, 4>, Row>;
+
+  Row& find(const Rows::key_type& key) { return rows_[key]; }
+
+  Rows rows_;
+};
+
+// The most batches that any rank began in its epoch. A rank whose data ended sooner was short.
+int64_t most_batches(const Records& records) {
+  int64_t most = 0;
+  for (const ProcessRecord* process : records) most = std::max(most, process->batches_started);
+  return most;
+}
+
+bool is_short(const ProcessRecord& process, int64_t most) {
+  return process.data_ran_out && process.batches_started < most;
+}
+
+bool data_is_uneven(const Records& records) {
+  const int64_t most = most_batches(records);
+  return std::ranges::any_of(records, [&](auto* process) { return is_short(*process, most); });
+}
+
+// Says what `process` is doing. Its call goes unnamed if the first line has named it.
+void add_state(FoldedRows& rows, const ProcessRecord& process, const std::string& named_call) {
+  if (process.failure) {
+    const std::string& message = process.failure->message;
+    rows.add(process, "failed", message.substr(0, message.find('\n')));
+  } else if (process.waiting_in) {
+    const std::string call = describe_call(*process.waiting_in);
+    rows.add(process, process.cut_off ? "cut off" : "waiting",
+             call == named_call ? "" : "in " + call + ": ", *process.waiting_in);
+  } else if (process.sleeping_for) {
+    rows.add(process, "stalled",
+             fmt::format("for {} s", std::chrono::duration<double>(*process.sleeping_for).count()));
+  } else if (process.in_rendezvous) {
+    rows.add(process, "waiting", "in rendezvous");
+  } else {
+    rows.add(process, process.finished ? "finished" : "running");
+  }
+}
+
+Failure verdict(Outcome outcome, const std::string& headline, const FoldedRows& rows,
+                const std::string& advice = {}) {
+  std::string text = fmt::format("{}: {}\n{}{}", to_string(outcome), headline, rows.text(), advice);
+  text.erase(text.find_last_not_of('\n') + 1);
+  return {outcome, text};
+}
+
+}  // namespace
+
+Failure diagnose_failure(const Records& records, const ProcessRecord& first) {
+  // Of the ranks that failed in the same way, the lowest speaks, so that the schedule does not.
+  const ProcessRecord* speaker = &first;
+  for (const ProcessRecord* process : records) {
+    if (process->failure && process->failure->outcome == first.failure->outcome &&
+        process->step == first.step && process->rank() < speaker->rank()) {
+      speaker = process;
+    }
+  }
+  std::vector<int> alike;
+  FoldedRows others;
+  for (const ProcessRecord* process : records) {
+    if (process->failure && process->failure->message == speaker->failure->message) {
+      alike.push_back(process->rank());
+    } else {
+      add_state(others, *process, "");
+    }
+  }
+  std::string who = format_ranks(alike, speaker->job ? "rank" : "process");
+  if (speaker->step >= 0) who += fmt::format(", step {}", speaker->step);
+  const bool whole_launch = !speaker->job && alike.size() == records.size();
+  return verdict(first.failure->outcome,
+                 (whole_launch ? "" : who + ": ") + speaker->failure->message, others);
+}
+
+Failure diagnose_mismatch(const Records& records, const Mismatch& mismatch) {
+  if (data_is_uneven(records)) return diagnose_deadlock(records, /*timed_out=*/false);
+  FoldedRows rows;
+  for (const auto& [process, call] : mismatch.calls) {
+    rows.add(*process, describe_call(call), "", call);
+  }
+  const bool same_call = mismatch.difference != "operation" && mismatch.difference != "purpose";
+  return verdict(Outcome::kCollectiveMismatch,
+                 fmt::format("the ranks disagree on the {} of {}", mismatch.difference,
+                             same_call ? describe_call(mismatch.calls.front().second)
+                                       : "their next collective"),
+                 rows,
+                 same_call ? fmt::format("Give it the same {} on every rank.", mismatch.difference)
+                           : "Collectives pair up by order. Call each one on every rank.");
+}
+
+Failure diagnose_deadlock(const Records& records, bool timed_out) {
+  const int64_t most = most_batches(records);
+  // The call in which most ranks wait is the one that the others have left or not reached.
+  std::map<std::string, std::vector<int>> waiting;
+  for (const ProcessRecord* process : records) {
+    if (process->waiting_in && !is_short(*process, most)) {
+      waiting[describe_call(*process->waiting_in)].push_back(process->rank());
+    }
+  }
+  const auto largest = std::ranges::max_element(waiting, {}, [](const auto& entry) {
+    return std::pair(entry.second.size(), -std::ranges::min(entry.second));
+  });
+  const std::string call = largest == waiting.end() ? "a collective" : largest->first;
+
+  FoldedRows rows;
+  for (const ProcessRecord* process : records) {
+    if (is_short(*process, most)) {
+      rows.add(
+          *process, "finished",
+          "its data ran out after " + format_count(process->batches_started, "batch", "batches"));
+    } else {
+      add_state(rows, *process, call);
+    }
+  }
+  std::string advice = "Every rank of a group must make the same collectives in the same order.";
+  if (data_is_uneven(records)) {
+    advice = "Give each rank the same number of batches, or set join_uneven_inputs.";
+  } else if (std::ranges::any_of(records, &ProcessRecord::cut_off)) {
+    advice = "The ranks that are cut off can no longer reach the others.";
+  } else if (timed_out) {
+    advice = "Raise the timeout, or find out why the stalled ranks are slow.";
+  }
+  return verdict(Outcome::kDeadlock,
+                 call + (timed_out ? " timed out" : " waits for ranks that will never join"), rows,
+                 advice);
+}
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,28 @@
+// Words the verdict on a job that failed or can no longer move, from the records of its processes.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/mocks/report/internal/process_record.h"
+
+namespace lockstep::test::internal {
+
+/// A collective at which every rank arrived, with calls that disagree.
+struct Mismatch {
+  std::string difference;  ///< Such as "shape".
+  std::vector<std::pair<const ProcessRecord*, CallSummary>> calls;
+};
+
+/// `first` is the process whose failure came before any other.
+Failure diagnose_failure(const Records& records, const ProcessRecord& first);
+
+Failure diagnose_mismatch(const Records& records, const Mismatch& mismatch);
+
+/// Some process waits in a collective. `timed_out` tells a timeout from a wait that nothing can
+/// end.
+Failure diagnose_deadlock(const Records& records, bool timed_out);
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,63 @@
+#include "lockstep/mocks/report/internal/gpu_findings.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "lockstep/mocks/report/internal/text.h"
+
+namespace lockstep::test::internal {
+
+std::optional<Finding> find_foreign_gpus(const Records& records) {
+  Finding finding{.code = "foreign_gpu"};
+  std::vector<int> gpus;
+  std::string first_cause;
+  for (const ProcessRecord* process : records) {
+    if (process->own_gpus.empty()) continue;
+    const size_t before = gpus.size();
+    for (const auto& [gpu, cause] : process->gpus_touched) {
+      if (std::ranges::find(process->own_gpus, gpu) != process->own_gpus.end()) continue;
+      if (gpus.empty()) first_cause = cause;
+      gpus.push_back(gpu);
+    }
+    if (gpus.size() > before) finding.ranks.push_back(process->rank());
+  }
+  if (gpus.empty()) return std::nullopt;
+  finding.message = fmt::format(
+      "{} created a context on {} without owning it, first {}. A context holds GPU memory until "
+      "the process ends. Select the rank's own device before any collective, and load "
+      "checkpoints to the CPU.",
+      format_ranks(finding.ranks), format_ranks(gpus, "GPU"), first_cause);
+  return finding;
+}
+
+std::optional<Finding> find_idle_gpus(const Records& records, const Cluster& cluster,
+                                      const Launch& launch) {
+  std::set<std::pair<size_t, int>> used;
+  for (const ProcessRecord* process : records) {
+    for (const int gpu : process->own_gpus) used.emplace(process->node, gpu);
+    for (const auto& [gpu, cause] : process->gpus_touched) used.emplace(process->node, gpu);
+  }
+  int allocated = 0;
+  int idle = 0;
+  std::string example;
+  for (size_t node = 0; node < launch.allocated_gpus.size(); ++node) {
+    std::vector<int> idle_here = launch.allocated_gpus[node];
+    allocated += static_cast<int>(idle_here.size());
+    std::erase_if(idle_here, [&](int gpu) { return used.contains({node, gpu}); });
+    if (idle == 0 && !idle_here.empty()) {
+      example = fmt::format("{} of {}", format_ranks(idle_here, "GPU"), cluster.nodes[node].name);
+    }
+    idle += static_cast<int>(idle_here.size());
+  }
+  if (idle == 0) return std::nullopt;
+  return Finding{
+      .code = "idle_gpus",
+      .message = fmt::format("{} allocated, {}, {} idle (first {}). Start one process per GPU, "
+                             "with one task per GPU or with torchrun, or ask for fewer GPUs.",
+                             format_count(allocated, "GPU", "GPUs"),
+                             format_count(static_cast<int64_t>(records.size()), "rank", "ranks"),
+                             format_count(idle, "GPU", "GPUs"), example)};
+}
+
+}  // namespace lockstep::test::internal

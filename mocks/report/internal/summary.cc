@@ -1,0 +1,73 @@
+#include "lockstep/mocks/report/internal/summary.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "lockstep/mocks/report/internal/gpu_findings.h"
+
+namespace lockstep::test::internal {
+namespace {
+
+RankReport rank_report(const ProcessRecord& process) {
+  const JobFacts& job = *process.job;
+  RankReport rank{
+      .rank = job.rank,
+      .local_rank = job.local_rank,
+      .node_rank = job.node_rank,
+      .host = process.host,
+      .barrier_devices = {process.barrier_devices.begin(), process.barrier_devices.end()},
+      .steps = std::max<int64_t>(process.step, 0),
+      .peak_gpu_bytes = process.peak_gpu_bytes,
+      .gpu_bytes_at_exit = process.gpu_bytes_at_exit.value_or(0),
+      .weights_digest = process.weights_digest,
+      .output = process.output};
+  if (!job.gpus.empty()) rank.device = fmt::format("cuda:{}", job.gpus.front());
+  if (!process.own_gpus.empty()) rank.physical_gpu = process.own_gpus.front();
+  for (const auto& [gpu, cause] : process.gpus_touched) rank.gpus_touched.push_back(gpu);
+  return rank;
+}
+
+void add_warnings(const Records& records, std::vector<Finding>& findings) {
+  std::map<std::pair<std::string, std::string>, size_t> positions;
+  for (const ProcessRecord* process : records) {
+    for (const auto& [code, message] : process->warnings) {
+      const auto [position, added] = positions.try_emplace({code, message}, findings.size());
+      if (added) findings.push_back({.code = code, .message = message});
+      std::vector<int>& ranks = findings[position->second].ranks;
+      if (ranks.empty() || ranks.back() != process->rank()) ranks.push_back(process->rank());
+    }
+  }
+}
+
+}  // namespace
+
+void summarize(Records records, const Cluster& cluster, const Launch& launch, Report& report) {
+  std::ranges::stable_sort(records, {}, &ProcessRecord::rank);
+  for (const auto& [code, message] : launch.warnings) {
+    report.findings.push_back({.code = code, .message = message});
+  }
+  add_warnings(records, report.findings);
+
+  std::erase_if(records, [](const ProcessRecord* process) { return !process->job; });
+  if (records.empty()) return;
+  for (const ProcessRecord* process : records) report.ranks.push_back(rank_report(*process));
+
+  const ProcessRecord& first = *records.front();
+  report.world_size = first.job->world_size;
+  report.accelerator = first.job->accelerator;
+  report.strategy = first.job->strategy;
+  report.backend = first.job->backend;
+  report.environment = first.job->environment;
+  report.main_address = first.job->main_address;
+  report.main_port = first.job->main_port;
+  report.metrics = first.metrics;
+  report.weights = first.weights;
+
+  if (auto finding = find_foreign_gpus(records)) report.findings.push_back(*finding);
+  // After a failure, GPUs are idle for that reason.
+  if (report.outcome != Outcome::kCompleted) return;
+  if (auto finding = find_idle_gpus(records, cluster, launch)) report.findings.push_back(*finding);
+}
+
+}  // namespace lockstep::test::internal

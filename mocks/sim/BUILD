@@ -1,0 +1,70 @@
+load("//tools/build:defs.bzl", "lockstep_library")
+
+lockstep_library(
+    name = "scheduler",
+    srcs = [
+        "internal/freeze.cc",
+        "internal/scheduler.cc",
+    ],
+    hdrs = [
+        "internal/freeze.h",
+        "internal/scheduler.h",
+    ],
+    torch = False,
+    deps = [
+        "//framework:digest",
+        "//framework:errors",
+    ],
+)
+
+lockstep_library(
+    name = "calls",
+    srcs = [
+        "internal/arithmetic.cc",
+        "internal/call.cc",
+        "internal/rules.cc",
+    ],
+    hdrs = [
+        "internal/arithmetic.h",
+        "internal/call.h",
+        "internal/rules.h",
+    ],
+    deps = [
+        "//mocks/gpu",
+        "//mocks/report:records",
+    ],
+)
+
+lockstep_library(
+    name = "sim",
+    srcs = [
+        "faults.cc",
+        "internal/group.cc",
+        "internal/process.cc",
+        "internal/process_globals.cc",
+        "internal/recorder.cc",
+        "internal/rendezvous.cc",
+        "internal/simulated_backend.cc",
+        "internal/simulated_host.cc",
+        "simulation.cc",
+    ],
+    hdrs = [
+        "faults.h",
+        "internal/group.h",
+        "internal/process.h",
+        "internal/process_globals.h",
+        "internal/recorder.h",
+        "internal/rendezvous.h",
+        "internal/simulated_backend.h",
+        "internal/simulated_files.h",
+        "internal/simulated_host.h",
+        "internal/world.h",
+        "simulation.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":calls",
+        ":scheduler",
+        "//mocks/report:records",
+    ],
+)

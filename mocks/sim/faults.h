@@ -1,0 +1,21 @@
+// Faults of the machine, which a simulated process calls down on itself.
+//
+//   void on_train_batch_start(const Batch&, int64_t) override {
+//     if (job().global_rank() == 1 && job().global_step() == 5) test::raise_signal(SIGKILL);
+//   }
+//
+// Each throws Error outside a simulation. To stall, use the host's sleep_for.
+#pragma once
+
+namespace lockstep::test {
+
+/// Delivers a signal to the calling process, which dies unless its host catches that signal.
+void raise_signal(int signal);
+
+/// From now on the calling process reaches only those that have been cut off as well.
+void cut_off();
+
+/// The calling process will die halfway through the next checkpoint that it writes.
+void kill_during_next_checkpoint();
+
+}  // namespace lockstep::test

@@ -1,0 +1,70 @@
+// A simulated process: one call of the program, on a thread with its own globals, GPUs and host.
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "lockstep/mocks/report/internal/process_record.h"
+#include "lockstep/mocks/sim/internal/process_globals.h"
+#include "lockstep/mocks/sim/internal/world.h"
+
+namespace lockstep::test::internal {
+
+/// Something that a process has started and may wait for.
+struct Pending {
+  CallSummary summary;
+  Time deadline{};
+  bool done = false;
+};
+
+class Process final : public Task {
+ public:
+  /// Adds a process to the world, to run when the scheduler picks it.
+  static Process& start(World& world, const ProcessSpec& spec);
+  /// The process of the calling thread. Throws Error on any other thread.
+  static Process& current();
+
+  Process(World& world, const ProcessSpec& spec);
+
+  World& world() const { return world_; }
+  GpuProcess& gpus() const { return *gpus_; }
+  const std::optional<std::vector<int>>& accessible_gpus() const { return accessible_gpus_; }
+
+  /// Notes an operation that the process must see done before it can exit.
+  void track(std::shared_ptr<Pending> pending);
+  void wait_for(const Pending& pending);
+  /// Marks an operation of this process as done, and wakes the process if it was waiting for it.
+  void complete(Pending& pending);
+
+  /// Records why the process ends. Only the first reason counts.
+  void fail(Failure failure);
+  /// Ends the calling process as an uncaught signal would.
+  [[noreturn]] void die(const std::string& reason);
+  /// Brings the record's GPU figures up to date.
+  void note_gpu_memory();
+
+  ProcessRecord record;
+  /// Says what is about to touch a GPU, for the record of first touches.
+  std::string_view activity;
+  std::set<int> caught_signals;
+  int pending_signal = 0;
+  bool dies_in_next_write = false;
+
+ private:
+  void run() override;
+  void on_enter() override { globals_.swap(); }
+  void on_leave() override { globals_.swap(); }
+  void on_terminate() override;
+  void note_first_touch(int gpu);
+
+  World& world_;
+  std::optional<std::vector<int>> accessible_gpus_;
+  ProcessGlobals globals_;
+  std::shared_ptr<GpuProcess> gpus_;
+  std::vector<std::shared_ptr<Pending>> unfinished_;
+  const Pending* awaited_ = nullptr;
+};
+
+}  // namespace lockstep::test::internal

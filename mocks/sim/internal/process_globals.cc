@@ -1,0 +1,80 @@
+#include "lockstep/mocks/sim/internal/process_globals.h"
+
+#include <unistd.h>
+
+#include <cstring>
+#include <iostream>
+
+#include <ATen/CPUGeneratorImpl.h>
+
+namespace lockstep::test::internal {
+namespace {
+
+std::vector<char*> copy_of_environ() {
+  std::vector<char*> entries;
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    entries.push_back(*entry);
+  }
+  entries.push_back(nullptr);
+  return entries;
+}
+
+}  // namespace
+
+ProcessGlobals::ProcessGlobals(const Variables& env, uint64_t seed, std::string& output)
+    : engine_(seed), output_(output) {
+  std::vector<size_t> starts;
+  for (const auto& [name, value] : env) {
+    starts.push_back(env_text_.size());
+    env_text_.append(name).append("=").append(value).push_back('\0');
+  }
+  for (const size_t start : starts) env_entries_.push_back(env_text_.data() + start);
+  env_entries_.push_back(nullptr);
+}
+
+void ProcessGlobals::swap() {
+  if (real_env_ == nullptr) {
+    real_env_ = std::exchange(environ, env_entries_.data());
+  } else {
+    if (environ != env_entries_.data()) env_entries_ = copy_of_environ();
+    environ = std::exchange(real_env_, nullptr);
+  }
+
+  auto& generator = *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
+  generator.set_engine(std::exchange(engine_, generator.engine()));
+  generator.set_next_float_normal_sample(
+      std::exchange(next_float_normal_, generator.next_float_normal_sample()));
+  generator.set_next_double_normal_sample(
+      std::exchange(next_double_normal_, generator.next_double_normal_sample()));
+
+  other_output_ = std::cout.rdbuf(other_output_);
+}
+
+Variables ProcessGlobals::current_env() {
+  Variables env;
+  for (const char* entry : copy_of_environ()) {
+    if (const char* equals = entry != nullptr ? std::strchr(entry, '=') : nullptr) {
+      env.emplace(std::string(entry, equals), equals + 1);
+    }
+  }
+  return env;
+}
+
+ProcessGlobals::Output::int_type ProcessGlobals::Output::overflow(int_type character) {
+  if (character != traits_type::eof()) text_.push_back(traits_type::to_char_type(character));
+  return traits_type::not_eof(character);
+}
+
+std::streamsize ProcessGlobals::Output::xsputn(const char* text, std::streamsize size) {
+  text_.append(text, size);
+  return size;
+}
+
+void protect_real_environment() {
+  static auto* const entries = new std::vector<char*>;  // environ is read until the very end.
+  if (environ != nullptr && environ == entries->data()) return;
+  *entries = copy_of_environ();
+  environ = entries->data();
+}
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,167 @@
+#include "lockstep/mocks/sim/internal/rendezvous.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/errors.h"
+#include "lockstep/mocks/report/internal/text.h"
+#include "lockstep/mocks/sim/internal/group.h"
+
+namespace lockstep::test::internal {
+namespace {
+
+// The cluster's nodes have no IP addresses, so a numeric one is taken to be rank 0's.
+constexpr int kRankZerosNode = -1;
+constexpr int kFirstFreePort = 40000;
+
+bool is_numeric(const std::string& address) {
+  return address.find(':') != std::string::npos ||
+         (!address.empty() && address.find_first_not_of("0123456789.") == std::string::npos);
+}
+
+bool in_use(const Cluster& cluster, int port) {
+  return std::ranges::find(cluster.ports_in_use, port) != cluster.ports_in_use.end();
+}
+
+}  // namespace
+
+Rendezvous::Rendezvous(const Cluster& cluster) : cluster_(cluster) {
+  for (int node = 0; node < std::ssize(cluster.nodes); ++node) {
+    nodes_by_name_.emplace(cluster.nodes[node].name, node);
+  }
+}
+
+int Rendezvous::resolve(const std::string& address, int own_node) const {
+  if (address == "localhost" || address == "::1" || address.starts_with("127.")) return own_node;
+  if (is_numeric(address)) return kRankZerosNode;
+  for (const std::string& name : {address, address.substr(0, address.find('.'))}) {
+    if (const auto found = nodes_by_name_.find(name); found != nodes_by_name_.end()) {
+      return found->second;
+    }
+  }
+  throw MisconfigurationError(fmt::format(
+      "The main address \"{}\" names no node of the cluster, whose first is {}. Set MASTER_ADDR to "
+      "the node of rank 0.",
+      address, cluster_.nodes.front().name));
+}
+
+int Rendezvous::free_port(int node) {
+  int port = 0;
+  do {
+    port = kFirstFreePort + ports_promised_[node]++;
+  } while (in_use(cluster_, port) || listeners_.contains({node, port}));
+  return port;
+}
+
+void Rendezvous::listen(const Process& process, const ProcessGroupOptions& options) {
+  const ProcessRecord& record = process.record;
+  const Process* holder =
+      listeners_.try_emplace({record.node, options.main_port}, &process).first->second;
+  if (!in_use(cluster_, options.main_port) && holder == &process) return;
+  throw MisconfigurationError(
+      fmt::format("Port {} on {} is held by {}. Set a different MASTER_PORT{}.", options.main_port,
+                  record.host, holder == &process ? "another job" : "a duplicate rank 0",
+                  holder == &process ? "" : ", or give the two processes different ranks"));
+}
+
+std::shared_ptr<Group> Rendezvous::join(Process& process, const ProcessGroupOptions& options,
+                                        std::chrono::milliseconds timeout) {
+  Scheduler& scheduler = process.world().scheduler;
+  if (!scheduler.check_alive()) return nullptr;
+  const int node = resolve(options.main_address, process.record.node);
+  if (options.rank == 0) {
+    listen(process, options);
+    if (node != kRankZerosNode && node != process.record.node) {
+      throw MisconfigurationError(
+          fmt::format("Rank 0 runs on {}, but the main address is {}. Set MASTER_ADDR to {}.",
+                      process.record.host, options.main_address, process.record.host));
+    }
+  }
+  Meeting& meeting =
+      meetings_[{node, options.main_port, groups_joined_[{&process, node, options.main_port}]++}];
+  if (meeting.group) {
+    throw MisconfigurationError(fmt::format(
+        "Rendezvous at {}:{} has its {} already, so rank {} on {} is a duplicate.",
+        options.main_address, options.main_port,
+        format_count(meeting.group->size(), "rank", "ranks"), options.rank, process.record.host));
+  }
+  meeting.arrivals.push_back({&process, options});
+  process.record.in_rendezvous = true;
+  open_if_complete(meeting);
+  if (!meeting.group) scheduler.block(scheduler.now() + timeout);
+  return meeting.group;
+}
+
+void Rendezvous::open_if_complete(Meeting& meeting) {
+  const ProcessGroupOptions& first = meeting.arrivals.front().options;
+  if (std::ssize(meeting.arrivals) != first.world_size) return;
+  std::vector<Process*> members(first.world_size);
+  for (const auto& [process, options] : meeting.arrivals) {
+    if (options.world_size != first.world_size || options.backend != first.backend ||
+        std::exchange(members[options.rank], process) != nullptr) {
+      return;
+    }
+  }
+  World& world = members.front()->world();
+  for (Process* member : members) {
+    member->record.in_rendezvous = false;
+    world.scheduler.wake(*member);
+  }
+  meeting.group = std::make_shared<Group>(
+      world, first.backend == "nccl" ? Rules::kNccl : Rules::kGloo, std::move(members));
+  meeting.arrivals = {};
+}
+
+std::string Rendezvous::describe(const Place& place, const Meeting& meeting) const {
+  std::map<int, int> arrivals_by_rank;
+  std::map<std::string, std::vector<int>> ranks_by_claim;
+  int world_size = 0;
+  for (const auto& [process, options] : meeting.arrivals) {
+    ++arrivals_by_rank[options.rank];
+    ranks_by_claim[fmt::format("{} ranks on {}", options.world_size, options.backend)].push_back(
+        options.rank);
+    world_size = std::max(world_size, options.world_size);
+  }
+  std::vector<int> arrived;
+  std::vector<int> missing;
+  std::vector<int> duplicate;
+  for (int rank = 0; rank < world_size; ++rank) {
+    const auto found = arrivals_by_rank.find(rank);
+    (found == arrivals_by_rank.end() ? missing : arrived).push_back(rank);
+    if (found != arrivals_by_rank.end() && found->second > 1) duplicate.push_back(rank);
+  }
+  const auto [node, port, occurrence] = place;
+  std::vector<std::vector<std::string>> rows = {{"arrived", format_ranks(arrived)}};
+  if (!missing.empty()) rows.push_back({"missing", format_ranks(missing)});
+  if (!duplicate.empty()) rows.push_back({"duplicate", format_ranks(duplicate)});
+  if (ranks_by_claim.size() > 1) {
+    for (const auto& [claim, ranks] : ranks_by_claim) {
+      rows.push_back({"expecting", fmt::format("{}: {}", claim, format_ranks(ranks))});
+    }
+  }
+  const std::string& address = meeting.arrivals.front().options.main_address;
+  const bool renamed = node != kRankZerosNode && cluster_.nodes[node].name != address;
+  return fmt::format("rendezvous at {}:{}{} expects {} ranks\n{}", address, port,
+                     renamed ? " on " + cluster_.nodes[node].name : "", world_size,
+                     format_table(rows));
+}
+
+std::optional<std::string> Rendezvous::diagnose() const {
+  constexpr int kMostShown = 4;
+  std::string text;
+  int incomplete = 0;
+  for (const auto& [place, meeting] : meetings_) {
+    if (!meeting.group && ++incomplete <= kMostShown) text += describe(place, meeting);
+  }
+  if (incomplete == 0) return std::nullopt;
+  if (incomplete == 1) {
+    return text + "Start one process for each rank, and give all of them the same world size.";
+  }
+  return fmt::format(
+      "{}The ranks wait in {} different places. Give all of them the same MASTER_ADDR, naming "
+      "the node of rank 0, and the same MASTER_PORT.",
+      text, incomplete);
+}
+
+}  // namespace lockstep::test::internal

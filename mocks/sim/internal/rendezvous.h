@@ -1,0 +1,61 @@
+// Where simulated processes meet: rank 0 listens on a port of its node, and the others look for it
+// at an address. Addresses are only compared with the names of the cluster's nodes.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "lockstep/framework/host/host.h"
+#include "lockstep/mocks/launchers/launch.h"
+
+namespace lockstep::test::internal {
+
+class Group;
+class Process;
+
+class Rendezvous {
+ public:
+  explicit Rendezvous(const Cluster& cluster);
+
+  /// Blocks until every rank has joined. Returns null only to a killed process that is unwinding.
+  std::shared_ptr<Group> join(Process& process, const ProcessGroupOptions& options,
+                              std::chrono::milliseconds timeout);
+
+  /// A port that nothing on the node holds or has been promised.
+  int free_port(int node);
+
+  /// Why the processes that are still in join() cannot meet, or nothing if there are none.
+  std::optional<std::string> diagnose() const;
+
+ private:
+  struct Arrival {
+    Process* process;
+    ProcessGroupOptions options;
+  };
+  struct Meeting {
+    std::vector<Arrival> arrivals;
+    std::shared_ptr<Group> group;  ///< Set once all have arrived.
+  };
+  /// The node, the port, and how many groups each process has made there before.
+  using Place = std::tuple<int, int, int>;
+
+  int resolve(const std::string& address, int own_node) const;
+  void listen(const Process& process, const ProcessGroupOptions& options);
+  static void open_if_complete(Meeting& meeting);
+  std::string describe(const Place& place, const Meeting& meeting) const;
+
+  const Cluster& cluster_;
+  std::unordered_map<std::string, int> nodes_by_name_;
+  std::map<Place, Meeting> meetings_;
+  std::map<std::tuple<const Process*, int, int>, int> groups_joined_;
+  std::map<std::pair<int, int>, const Process*> listeners_;  ///< By node and port.
+  std::map<int, int> ports_promised_;                        ///< By node.
+};
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,87 @@
+#include "lockstep/mocks/sim/simulation.h"
+
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+
+#include "lockstep/mocks/report/internal/summary.h"
+#include "lockstep/mocks/report/internal/text.h"
+#include "lockstep/mocks/sim/internal/process.h"
+
+namespace lockstep::test {
+namespace internal {
+namespace {
+
+Failure reach_verdict(const World& world, const Records& records, Scheduler::Stop stop) {
+  if (world.first_failure != nullptr) return diagnose_failure(records, *world.first_failure);
+  if (world.mismatch) return diagnose_mismatch(records, *world.mismatch);
+  if (const auto problem = world.rendezvous.diagnose()) {
+    return {Outcome::kMisconfigured, "misconfigured: " + *problem};
+  }
+  if (!std::ranges::all_of(records, &ProcessRecord::finished)) {
+    return diagnose_deadlock(records, stop == Scheduler::Stop::kTimeout);
+  }
+  return {Outcome::kCompleted,
+          fmt::format("completed: {} ended normally",
+                      format_count(std::ssize(records), "process", "processes"))};
+}
+
+Report run(World& world, std::chrono::milliseconds watchdog) {
+  for (const Node& node : world.cluster.nodes) {
+    world.gpus.push_back(
+        std::make_shared<GpuNode>(GpuNodeOptions{.host_name = node.name,
+                                                 .gpus = node.gpus,
+                                                 .memory_bytes = world.cluster.gpu_memory_bytes}));
+  }
+  for (const ProcessSpec& spec : world.launch.processes) Process::start(world, spec);
+
+  const Scheduler::Stop stop = world.scheduler.run();
+  if (stop == Scheduler::Stop::kWatchdog) {
+    static_cast<Process*>(world.scheduler.stuck())
+        ->fail({Outcome::kCrashed,
+                fmt::format("The watchdog stopped it after {} s of wall-clock time without a "
+                            "collective or a training batch. Look for an endless loop, or a wait "
+                            "on something that only another rank could do.",
+                            std::chrono::duration<double>(watchdog).count())});
+  }
+
+  Records records;
+  for (const auto& process : world.processes) {
+    process->note_gpu_memory();
+    records.push_back(&process->record);
+  }
+  const auto [outcome, message] = reach_verdict(world, records, stop);
+  Report report{.seed = world.seed,
+                .outcome = outcome,
+                .message = message,
+                .commands = world.commands,
+                .virtual_seconds = std::chrono::duration<double>(world.scheduler.now()).count(),
+                .trace_digest = fmt::format("{:016x}", world.scheduler.trace().value())};
+  summarize(std::move(records), world.cluster, world.launch, report);
+  return report;
+}
+
+}  // namespace
+}  // namespace internal
+
+Report simulate(const Cluster& cluster, const Launch& launch, const std::function<void()>& program,
+                const SimulationOptions& options) {
+  internal::World world{.cluster = cluster,
+                        .launch = launch,
+                        .program = program,
+                        .seed = options.seed,
+                        .working_directory = options.working_directory,
+                        .scheduler = internal::Scheduler(options.seed, options.watchdog),
+                        .rendezvous = internal::Rendezvous(cluster)};
+  internal::protect_real_environment();
+  // With more, each rank would grow a thread pool, and sums would depend on the machine's cores.
+  const int threads = at::get_num_threads();
+  at::set_num_threads(1);
+  const auto clean_up = c10::make_scope_exit([&] {
+    world.scheduler.finish();
+    at::set_num_threads(threads);
+  });
+  return internal::run(world, options.watchdog);
+}
+
+}  // namespace lockstep::test

@@ -1,0 +1,42 @@
+load("//tools/build:defs.bzl", "lockstep_library")
+
+package(default_visibility = ["//visibility:public"])
+
+lockstep_library(
+    name = "scratch_folder",
+    srcs = ["scratch_folder.cc"],
+    hdrs = ["scratch_folder.h"],
+    torch = False,
+    deps = ["//framework:errors"],
+)
+
+lockstep_library(
+    name = "run",
+    srcs = [
+        "ranks.cc",
+        "run.cc",
+    ],
+    hdrs = [
+        "ranks.h",
+        "run.h",
+    ],
+    deps = [
+        ":scratch_folder",
+        "//framework:require",
+        "//framework/cluster",
+        "//framework/collectives",
+        "//mocks/launchers:launcher",
+        "//mocks/sim",
+    ],
+)
+
+lockstep_library(
+    name = "matchers",
+    testonly = True,
+    srcs = ["matchers.cc"],
+    hdrs = ["matchers.h"],
+    deps = [
+        "//mocks/report",
+        "//third_party:gtest",
+    ],
+)

@@ -1,0 +1,38 @@
+#include "lockstep/testing/ranks.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include "lockstep/framework/host/host.h"
+#include "lockstep/testing/run.h"
+
+namespace lockstep::test {
+
+Report run_ranks(const RanksOptions& options,
+                 const std::function<void(const Communicator&)>& body) {
+  constexpr int kRanksPerNode = 8;
+  const bool gpus = options.backend == "nccl";
+  ManualLauncher launcher;
+  for (int rank = 0; rank < options.world_size; ++rank) {
+    launcher.processes.push_back(
+        {.node = rank / kRanksPerNode, .env = {{"RANK", std::to_string(rank)}}});
+  }
+  return run({.nodes = (options.world_size + kRanksPerNode - 1) / kRanksPerNode,
+              .gpus_per_node = gpus ? kRanksPerNode : 0,
+              .launcher = launcher,
+              .seed = options.seed},
+             [&] {
+               Host& host = current_host();
+               const int rank = std::stoi(*host.env("RANK"));
+               const at::Device device =
+                   gpus ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(rank % kRanksPerNode))
+                        : at::kCPU;
+               const c10::DeviceGuard current(device);
+               body(Communicator(host.init_process_group({.backend = options.backend,
+                                                          .rank = rank,
+                                                          .world_size = options.world_size,
+                                                          .main_address = "node0"}),
+                                 device));
+             });
+}
+
+}  // namespace lockstep::test

@@ -1,0 +1,29 @@
+// Runs a function on several connected ranks, for code that uses collectives without the Trainer.
+//
+//   const auto run = lockstep::test::run_ranks({.world_size = 3}, [](const Communicator& ranks) {
+//     const torch::Tensor total = torch::ones({1}, ranks.device());
+//     ranks.all_reduce(total);
+//     EXPECT_EQ(total.item<int>(), 3);
+//   });
+//   EXPECT_THAT(run, Completed());
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "lockstep/framework/collectives/communicator.h"
+#include "lockstep/mocks/report/report.h"
+
+namespace lockstep::test {
+
+struct RanksOptions {
+  int world_size = 2;
+  /// Under "nccl" each rank has a virtual GPU of its own, and under "gloo" the CPU.
+  std::string backend = "gloo";
+  uint64_t seed = 0;
+};
+
+Report run_ranks(const RanksOptions& options, const std::function<void(const Communicator&)>& body);
+
+}  // namespace lockstep::test

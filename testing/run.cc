@@ -1,0 +1,100 @@
+#include "lockstep/testing/run.h"
+
+#include <algorithm>
+#include <optional>
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/cluster/host_list.h"
+#include "lockstep/framework/internal/digest.h"
+#include "lockstep/framework/internal/require.h"
+#include "lockstep/mocks/sim/simulation.h"
+#include "lockstep/testing/scratch_folder.h"
+
+namespace lockstep::test {
+namespace {
+
+using lockstep::internal::Digest;
+using lockstep::internal::require;
+
+constexpr int kMaxGpusPerNode = 64;
+
+std::vector<std::string> host_names(const Nodes& nodes) {
+  std::vector<std::string> names;
+  if (!nodes.host_list.empty()) names = expand_host_list(nodes.host_list);
+  const int64_t count = nodes.host_list.empty() ? nodes.count : std::ssize(names);
+  require(count >= 1 && count <= kMaxNodes, "nodes", count, fmt::format("from 1 to {}", kMaxNodes));
+  while (std::ssize(names) < count) names.push_back(fmt::format("node{}", names.size()));
+  return names;
+}
+
+Cluster make_cluster(const RunOptions& options) {
+  const std::vector<std::string> names = host_names(options.nodes);
+  const std::vector<int>& counts = options.gpus_per_node.counts;
+  if (counts.size() != 1 && counts.size() != names.size()) {
+    throw MisconfigurationError(
+        fmt::format("gpus_per_node has {} counts for {} nodes.", counts.size(), names.size()));
+  }
+  Cluster cluster{.gpu_memory_bytes = options.gpu_memory,
+                  .env = options.env,
+                  .ports_in_use = options.ports_in_use,
+                  .interactive = options.interactive};
+  for (size_t node = 0; node < names.size(); ++node) {
+    const int gpus = counts[node % counts.size()];
+    require(gpus >= 0 && gpus <= kMaxGpusPerNode, "gpus_per_node", gpus,
+            fmt::format("from 0 to {}", kMaxGpusPerNode));
+    cluster.nodes.push_back({names[node], gpus});
+  }
+  return cluster;
+}
+
+Report attempt(const RunOptions& options, int restart_count, const std::function<void()>& program) {
+  Cluster cluster;
+  Launch processes;
+  try {
+    cluster = make_cluster(options);
+    processes = launch(options.launcher, cluster, restart_count);
+  } catch (const MisconfigurationError& error) {
+    return {.outcome = Outcome::kMisconfigured,
+            .message = fmt::format("misconfigured: {}", error.what())};
+  }
+  // Restarted processes are new ones, whose unseeded generators start elsewhere.
+  const uint64_t seed =
+      restart_count == 0 ? options.seed : Digest().add(options.seed).add(restart_count).value();
+  return simulate(
+      cluster, processes, program,
+      {.seed = seed, .watchdog = options.watchdog, .working_directory = options.working_directory});
+}
+
+// Carries over what is true of the whole job. The rest of a report is about its last attempt.
+void continue_from(const Report& earlier, Report& report) {
+  report.restarts = earlier.restarts + 1;
+  report.virtual_seconds += earlier.virtual_seconds;
+  report.trace_digest =
+      fmt::format("{:016x}", Digest().add(earlier.trace_digest).add(report.trace_digest).value());
+  report.commands.insert(report.commands.begin(), earlier.commands.begin(), earlier.commands.end());
+  for (const Finding& finding : earlier.findings) {
+    if (std::ranges::find(report.findings, finding.code, &Finding::code) == report.findings.end()) {
+      report.findings.push_back(finding);
+    }
+  }
+}
+
+}  // namespace
+
+Report run(RunOptions options, const std::function<void()>& program) {
+  std::optional<ScratchFolder> scratch;
+  if (options.working_directory.empty()) options.working_directory = scratch.emplace().path();
+  Report report = attempt(options, 0, program);
+  while (report.restarts < options.restarts && report.outcome != Outcome::kCompleted &&
+         report.outcome != Outcome::kMisconfigured) {
+    if (const auto change = std::exchange(options.after_restart, nullptr)) change(options);
+    Report next = attempt(options, report.restarts + 1, program);
+    continue_from(report, next);
+    report = std::move(next);
+  }
+  report.seed = options.seed;
+  return report;
+}
+
+}  // namespace lockstep::test
