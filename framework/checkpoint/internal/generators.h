@@ -1,0 +1,18 @@
+// The state of a rank's default random generators: the CPU's, and those of the GPUs that it drives.
+#pragma once
+
+#include <vector>
+
+#include "lockstep/framework/state/state.h"
+
+namespace lockstep::internal {
+
+State save_generators(const std::vector<int>& gpus);
+
+/// GPUs go by position, since a resumed job may get others.
+void load_generators(const State& state, const std::vector<int>& gpus);
+
+/// For a rank that the saved job did not have: a stream of its own that follows from `state`.
+State derive_generators(const State& state, int rank);
+
+}  // namespace lockstep::internal

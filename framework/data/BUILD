@@ -1,0 +1,25 @@
+load("//tools/build:defs.bzl", "lockstep_library")
+
+lockstep_library(
+    name = "data",
+    srcs = [
+        "batch.cc",
+        "data_loader.cc",
+        "dataset.cc",
+        "sampler.cc",
+        "seed.cc",
+    ],
+    hdrs = [
+        "batch.h",
+        "data_loader.h",
+        "dataset.h",
+        "sampler.h",
+        "seed.h",
+        "torch_dataset.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//framework:errors",
+        "//framework/host",
+    ],
+)

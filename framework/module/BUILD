@@ -1,0 +1,32 @@
+load("//tools/build:defs.bzl", "lockstep_library")
+
+lockstep_library(
+    name = "module",
+    srcs = [
+        "hooks.cc",
+        "internal/log_book.cc",
+        "internal/tally.cc",
+        "module.cc",
+        "monitor.cc",
+    ],
+    hdrs = [
+        "hooks.h",
+        "internal/log_book.h",
+        "internal/tally.h",
+        "job.h",
+        "log_options.h",
+        "module.h",
+        "monitor.h",
+        "sequential.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//framework:require",
+        "//framework/collectives",
+        "//framework/data",
+        "//framework/host",
+        "//framework/optim",
+        "//framework/plan",
+        "//framework/state",
+    ],
+)

@@ -1,0 +1,67 @@
+// The values that a job has logged. Reading them is always local: collectives happen only in log()
+// for a synced step value, and in finish_epoch().
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "lockstep/framework/module/internal/tally.h"
+
+namespace lockstep::internal {
+
+/// Where the loops stand, which decides the defaults of log().
+struct LogContext {
+  bool evaluating = false;
+  std::optional<int64_t> batch_size;  ///< Set during a batch.
+  std::string key_suffix;             ///< Tells several loaders' values apart.
+};
+
+class LogBook {
+ public:
+  struct Reading {
+    double value = 0;
+    int64_t serial = 0;  ///< Grows with every value logged, so that an old one can be recognized.
+  };
+
+  void log(const std::string& name, const at::Tensor& value, const LogOptions& options,
+           const Communicator& ranks, CallSite site);
+
+  /// Reduces and publishes what the current loop has logged per epoch, and starts it afresh.
+  LoggedValues finish_epoch(const Communicator& ranks);
+
+  std::optional<Reading> read(const std::string& key) const;
+  LoggedValues all() const;
+  LoggedValues for_progress_bar() const;
+  /// The step or epoch values that the logger has not been given yet.
+  LoggedValues take_for_logger(bool per_step);
+
+  State state_dict() const;
+  void load_state_dict(const State& state);
+  /// Lets go of all device memory.
+  void move_to_cpu();
+
+  LogContext context;
+  Tally training;
+  Tally evaluation;
+
+ private:
+  struct Latest {
+    mutable at::Tensor value;  ///< Moves to the CPU when first read.
+    int64_t serial = 0;
+    bool prog_bar = false;
+    bool per_step = false;
+    bool unwritten = false;
+
+    double read() const;
+  };
+
+  void publish(const std::string& key, const at::Tensor& value, const Treatment& treatment,
+               bool per_step);
+
+  std::map<std::string, Latest> latest_;
+  int64_t serial_ = 0;
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,68 @@
+#include "lockstep/framework/module/module.h"
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/errors.h"
+
+namespace lockstep {
+namespace {
+
+[[noreturn]] void missing(const Module& module, std::string_view method) {
+  throw MisconfigurationError(fmt::format("{} does not override {}.", module.name(), method));
+}
+
+template <typename T>
+const T& element(const std::vector<T>& items, size_t index, std::string_view noun) {
+  if (index < items.size()) return items[index];
+  throw MisconfigurationError(fmt::format("There is no {} {}: configure_optimizers returned {}.",
+                                          noun, index, items.size()));
+}
+
+void require_manual(const Module& module, std::string_view method) {
+  if (!module.automatic_optimization) return;
+  throw MisconfigurationError(fmt::format("{} needs automatic_optimization = false.", method));
+}
+
+}  // namespace
+
+at::Tensor Module::training_step(const Batch& /*batch*/, int64_t /*index*/) {
+  missing(*this, "training_step");
+}
+
+void Module::validation_step(const Batch& /*batch*/, int64_t /*index*/) {
+  missing(*this, "validation_step");
+}
+
+void Module::test_step(const Batch& /*batch*/, int64_t /*index*/) { missing(*this, "test_step"); }
+
+Batch Module::predict_step(const Batch& /*batch*/, int64_t /*index*/) {
+  missing(*this, "predict_step");
+}
+
+Optimizers Module::configure_optimizers() { missing(*this, "configure_optimizers"); }
+
+Batch Module::transfer_batch_to_device(const Batch& batch, at::Device device) {
+  return batch.map([device](const at::Tensor& tensor) {
+    return tensor.to(device, tensor.scalar_type(), /*non_blocking=*/device.is_cuda());
+  });
+}
+
+torch::optim::Optimizer& Module::optimizer(size_t index) const {
+  return *element(job().optimizers().optimizers(), index, "optimizer");
+}
+
+Scheduler& Module::lr_scheduler(size_t index) const {
+  return *element(job().optimizers().schedulers(), index, "scheduler").scheduler;
+}
+
+void Module::manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site) const {
+  require_manual(*this, "manual_backward");
+  job().manual_backward(loss, retain_graph, site);
+}
+
+void Module::manual_step(torch::optim::Optimizer& optimizer) const {
+  require_manual(*this, "manual_step");
+  job().manual_step(optimizer);
+}
+
+}  // namespace lockstep

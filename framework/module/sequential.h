@@ -1,0 +1,49 @@
+// Layers that run one after another, each from one tensor to one tensor. LibTorch modules have no
+// forward hooks, so this is the unit that a strategy can split or gather.
+//
+//   auto net = register_module("net", std::make_shared<lockstep::Sequential>(
+//       torch::nn::Linear(32, 32), torch::nn::ReLU(), torch::nn::Linear(32, 2)));
+//   net->forward(x);
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <torch/nn/module.h>
+#include <torch/nn/modules/container/any.h>
+
+namespace lockstep {
+
+/// Its layers are named by position, so parameters read "0.weight", as in torch.nn.Sequential.
+class Sequential : public torch::nn::Module {
+ public:
+  Sequential() = default;
+  template <typename First, typename... Rest>
+    requires(!std::is_same_v<First, Sequential>)
+  explicit Sequential(First first, Rest... rest) {
+    push_back(std::move(first));
+    (push_back(std::move(rest)), ...);
+  }
+
+  /// Takes a module holder such as torch::nn::Linear, or a shared pointer to a module.
+  template <typename Layer>
+  void push_back(Layer layer) {
+    const auto& added = layers_.emplace_back(std::move(layer));
+    register_module(std::to_string(layers_.size() - 1), added.ptr());
+  }
+
+  size_t size() const { return layers_.size(); }
+  torch::nn::Module& operator[](size_t index) const { return *layers_.at(index).ptr(); }
+
+  at::Tensor forward(at::Tensor input) {
+    for (torch::nn::AnyModule& layer : layers_) input = layer.forward(std::move(input));
+    return input;
+  }
+
+ private:
+  std::vector<torch::nn::AnyModule> layers_;
+};
+
+}  // namespace lockstep

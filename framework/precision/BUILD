@@ -1,0 +1,15 @@
+load("//tools/build:defs.bzl", "lockstep_library")
+
+lockstep_library(
+    name = "precision",
+    srcs = ["precision.cc"],
+    hdrs = ["precision.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//framework:require",
+        "//framework/collectives",
+        "//framework/data",
+        "//framework/plan",
+        "//framework/state",
+    ],
+)
