@@ -16,6 +16,10 @@ std::string ClusterEnvironment::how_to_get_nodes(int nodes) const {
   return fmt::format("start the job on {}", internal::counted(nodes, "node"));
 }
 
+std::vector<std::string> ClusterEnvironment::requeue_command(const Machine& /*machine*/) const {
+  return {};
+}
+
 // Variables are inherited, so a process carries those of every launcher around it. The order here
 // is the order in which they nest: torchrun runs under anything, and mpirun under a scheduler.
 std::shared_ptr<const ClusterEnvironment> detect_environment(const Machine& machine) {

@@ -59,6 +59,10 @@ class ClusterEnvironment {
   /// the imperative that ends an error message, such as "set --ntasks-per-node=4".
   virtual std::string how_to_get_processes(int per_node) const;
   virtual std::string how_to_get_nodes(int nodes) const;
+
+  /// The program and arguments that put this job back in the scheduler's queue. Empty if there is
+  /// no such command.
+  virtual std::vector<std::string> requeue_command(const Machine& machine) const;
 };
 
 /// The environment of the innermost launcher that started this process, or else the local one.

@@ -1,8 +1,10 @@
 // The cluster environments that Lockstep detects. Give one to the Trainer to overrule detection.
-// In all of them, MASTER_PORT overrules the port that they would choose.
+// In all of them, MASTER_PORT overrules the port that they would choose. Those that can run
+// inside a Slurm job requeue that job.
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "lockstep/framework/cluster/cluster_environment.h"
 
@@ -15,6 +17,7 @@ class LocalEnvironment : public ClusterEnvironment {
  public:
   std::string name() const override { return "local"; }
   ClusterFacts read(const Machine& machine) const override;
+  std::vector<std::string> requeue_command(const Machine& machine) const override;
 };
 
 /// Tasks that srun started. They meet on the step's first host, at a port made from the job id.
@@ -25,6 +28,7 @@ class SlurmEnvironment : public ClusterEnvironment {
   ClusterFacts read(const Machine& machine) const override;
   std::string how_to_get_processes(int per_node) const override;
   std::string how_to_get_nodes(int nodes) const override;
+  std::vector<std::string> requeue_command(const Machine& machine) const override;
 };
 
 /// Workers of torchrun, also known as TorchElastic.
@@ -35,6 +39,7 @@ class TorchrunEnvironment : public ClusterEnvironment {
   ClusterFacts read(const Machine& machine) const override;
   std::string how_to_get_processes(int per_node) const override;
   std::string how_to_get_nodes(int nodes) const override;
+  std::vector<std::string> requeue_command(const Machine& machine) const override;
 };
 
 /// The pods of a PyTorchJob, each of which runs the program once.
@@ -54,6 +59,7 @@ class MpiEnvironment : public ClusterEnvironment {
   std::string name() const override { return "mpi"; }
   ClusterFacts read(const Machine& machine) const override;
   std::string how_to_get_processes(int per_node) const override;
+  std::vector<std::string> requeue_command(const Machine& machine) const override;
 };
 
 /// Tasks that jsrun started in an LSF job. They meet on the first compute host of the rank file.

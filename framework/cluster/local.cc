@@ -22,4 +22,8 @@ ClusterFacts LocalEnvironment::read(const Machine& machine) const {
   return facts;
 }
 
+std::vector<std::string> LocalEnvironment::requeue_command(const Machine& machine) const {
+  return SlurmEnvironment().requeue_command(machine);
+}
+
 }  // namespace lockstep

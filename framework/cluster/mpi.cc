@@ -99,4 +99,8 @@ std::string MpiEnvironment::how_to_get_processes(int per_node) const {
   return fmt::format("run mpirun with --map-by ppr:{}:node", per_node);
 }
 
+std::vector<std::string> MpiEnvironment::requeue_command(const Machine& machine) const {
+  return SlurmEnvironment().requeue_command(machine);
+}
+
 }  // namespace lockstep

@@ -90,11 +90,17 @@ std::string explain_shortfall(const Machine& machine, const ClusterFacts& facts)
                      *facts.world_size, *per_node, nodes * *per_node);
 }
 
-std::optional<int> port_of_job(const Machine& machine) {
-  const auto text = machine.env("SLURM_JOB_ID");
+std::optional<uint64_t> read_id(const Machine& machine, const char* name) {
+  const auto text = machine.env(name);
   if (!text) return std::nullopt;
   const auto id = parse_integer<uint64_t>(*text);
-  if (!id) internal::refuse_variable("SLURM_JOB_ID", *text, "a whole number");
+  if (!id) internal::refuse_variable(name, *text, "a whole number");
+  return id;
+}
+
+std::optional<int> port_of_job(const Machine& machine) {
+  const auto id = read_id(machine, "SLURM_JOB_ID");
+  if (!id) return std::nullopt;
   return 15000 + static_cast<int>(*id % 10000);
 }
 
@@ -156,6 +162,16 @@ std::string SlurmEnvironment::how_to_get_processes(int per_node) const {
 
 std::string SlurmEnvironment::how_to_get_nodes(int nodes) const {
   return fmt::format("ask Slurm for --nodes={}", nodes);
+}
+
+std::vector<std::string> SlurmEnvironment::requeue_command(const Machine& machine) const {
+  const auto array = read_id(machine, "SLURM_ARRAY_JOB_ID");
+  const auto task = read_id(machine, "SLURM_ARRAY_TASK_ID");
+  // One task of an array has the array's own id, which would requeue all of them.
+  if (array && task) return {"scontrol", "requeue", fmt::format("{}_{}", *array, *task)};
+  if (const auto job = read_id(machine, "SLURM_JOB_ID"))
+    return {"scontrol", "requeue", std::to_string(*job)};
+  return {};
 }
 
 }  // namespace lockstep

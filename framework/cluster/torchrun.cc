@@ -45,4 +45,8 @@ std::string TorchrunEnvironment::how_to_get_nodes(int nodes) const {
   return fmt::format("run torchrun with --nnodes={}", nodes);
 }
 
+std::vector<std::string> TorchrunEnvironment::requeue_command(const Machine& machine) const {
+  return SlurmEnvironment().requeue_command(machine);
+}
+
 }  // namespace lockstep
