@@ -31,7 +31,7 @@ lockstep_library(
         "internal/unknown.h",
     ],
     torch = False,
-    visibility = ["//visibility:private"],
+    visibility = [":__subpackages__"],
     deps = [
         ":launch",
         "//framework:errors",
@@ -52,12 +52,91 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "torchrun",
+    srcs = ["internal/torchrun.cc"],
+    hdrs = [
+        "internal/process.h",
+        "internal/torchrun.h",
+    ],
+    torch = False,
+    visibility = ["//visibility:private"],
+    deps = [
+        ":options",
+        "//mocks/gpu:visible_devices",
+    ],
+)
+
+lockstep_library(
+    name = "mpirun",
+    srcs = ["internal/mpirun.cc"],
+    hdrs = ["internal/mpirun.h"],
+    torch = False,
+    visibility = ["//visibility:private"],
+    deps = [":options"],
+)
+
+lockstep_library(
+    name = "kubeflow",
+    srcs = [
+        "internal/kubeflow.cc",
+        "internal/manifest.cc",
+    ],
+    hdrs = [
+        "internal/kubeflow.h",
+        "internal/manifest.h",
+    ],
+    torch = False,
+    visibility = ["//visibility:private"],
+    deps = [
+        ":slurm",
+        "//third_party:yaml",
+    ],
+)
+
+lockstep_library(
+    name = "tracer",
+    srcs = [
+        "internal/programs.cc",
+        "internal/tracer.cc",
+    ],
+    hdrs = [
+        "internal/programs.h",
+        "internal/tracer.h",
+    ],
+    torch = False,
+    visibility = ["//visibility:private"],
+    deps = [
+        ":mpirun",
+        ":slurm",
+        ":torchrun",
+        "//mocks/launchers/shell",
+    ],
+)
+
+lockstep_library(
+    name = "job_file",
+    srcs = ["job_file.cc"],
+    hdrs = ["job_file.h"],
+    torch = False,
+    deps = [
+        ":kubeflow",
+        ":launch",
+        ":tracer",
+    ],
+)
+
+lockstep_library(
     name = "launcher",
     srcs = ["launcher.cc"],
     hdrs = ["launcher.h"],
     torch = False,
     deps = [
+        ":job_file",
+        ":kubeflow",
         ":launch",
+        ":mpirun",
         ":slurm",
+        ":torchrun",
+        "//mocks/launchers/shell",
     ],
 )

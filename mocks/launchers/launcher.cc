@@ -1,10 +1,17 @@
 #include "lockstep/mocks/launchers/launcher.h"
 
+#include <algorithm>
+
 #include "lockstep/framework/text/text.h"
+#include "lockstep/mocks/launchers/internal/kubeflow.h"
+#include "lockstep/mocks/launchers/internal/mpirun.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
 #include "lockstep/mocks/launchers/internal/slurm_job.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
 #include "lockstep/mocks/launchers/internal/slurm_step.h"
+#include "lockstep/mocks/launchers/internal/torchrun.h"
+#include "lockstep/mocks/launchers/job_file.h"
+#include "lockstep/mocks/launchers/shell/shell.h"
 
 namespace lockstep::test {
 namespace {
@@ -44,16 +51,118 @@ Launch start(const ManualLauncher& manual, const Cluster& cluster, int /*restart
   return launch;
 }
 
+/// A command's options as a shell in `process` would expand them.
+Options options_in(const ProcessSpec& process, const Cluster& cluster, const OptionTable& table,
+                   const std::string& options) {
+  Budget budget;
+  Words words;
+  Shell shell(process.env, cluster.nodes[process.node].name, budget,
+              [&](const ShellCommand& command) {
+                words = command.words;
+                return unknown(words.front().text);
+              });
+  std::string line = options;
+  std::ranges::replace(line, '\n', ' ');
+  shell.run("launcher " + line, 0);
+  return table.parse_all(std::span(words).subspan(1));
+}
+
+/// Runs torchrun in each process of `launch`, and puts the workers in their place.
+void run_torchrun(const std::string& options, const Cluster& cluster, int restart_count,
+                  Launch& launch) {
+  std::vector<Agent> agents;
+  agents.reserve(launch.processes.size());
+  for (const ProcessSpec& process : launch.processes) {
+    agents.push_back({process, options_in(process, cluster, torchrun_table(), options)});
+  }
+  fill_in_rendezvous(agents, cluster);
+  launch.processes = start_workers(agents, cluster, launch, restart_count);
+}
+
 Launch start(const SlurmLauncher& slurm, const Cluster& cluster, int restart_count) {
-  if (slurm.torchrun || !slurm.script.empty()) refuse(0, "Only plain Slurm jobs are simulated.");
+  if (!slurm.script.empty()) {
+    if (slurm.torchrun || !slurm.srun)
+      refuse(0, "A script decides srun and torchrun itself. Remove them.");
+    return read_job_file(slurm.script, {.kind = JobKind::kSbatchScript,
+                                        .cluster = cluster,
+                                        .sbatch_options = slurm.options,
+                                        .job_id = slurm.job_id,
+                                        .constrain_devices = slurm.constrain_devices,
+                                        .restart_count = restart_count})
+        .launch;
+  }
   Remarks remarks;
   const SlurmJob job = submit(sbatch_table().parse_all(split_directive(slurm.options, 0)), cluster,
                               {slurm.job_id, restart_count, slurm.constrain_devices}, remarks);
   if (!slurm.srun) warn_of_unreachable_signal(job, remarks);
-  return {.processes = slurm.srun ? start_step(job, cluster, {.env = job.batch.env})
-                                  : std::vector{job.batch},
-          .allocated_gpus = allocated_gpus(job, cluster),
-          .warnings = remarks.warnings()};
+  Launch launch{.processes = slurm.srun ? start_step(job, cluster, {.env = job.batch.env})
+                                        : std::vector{job.batch},
+                .allocated_gpus = allocated_gpus(job, cluster),
+                .warnings = remarks.warnings()};
+  // A requeued job starts new agents, which have restarted nothing.
+  if (slurm.torchrun) run_torchrun(*slurm.torchrun, cluster, /*restart_count=*/0, launch);
+  return launch;
+}
+
+Launch start(const TorchrunLauncher& torchrun, const Cluster& cluster, int restart_count) {
+  Launch launch{.processes = one_per_node(cluster)};
+  run_torchrun(torchrun.options, cluster, restart_count, launch);
+  return launch;
+}
+
+Launch start(const KubeflowLauncher& kubeflow, const Cluster& cluster, int restart_count) {
+  if (!kubeflow.manifest.empty()) {
+    if (kubeflow.workers || kubeflow.torchrun)
+      refuse(0, "A manifest decides workers and torchrun itself. Remove them.");
+    return read_job_file(
+               kubeflow.manifest,
+               {.kind = JobKind::kPyTorchJob, .cluster = cluster, .restart_count = restart_count})
+        .launch;
+  }
+  const int workers = kubeflow.workers.value_or(static_cast<int>(cluster.nodes.size()) - 1);
+  if (workers < 0 || workers >= kMaxProcesses) {
+    refuse(0, "workers={} must be from 0 to {}.", workers, kMaxProcesses - 1);
+  }
+  Launch launch = create_pods({.master = {.count = 1}, .workers = {.count = workers}}, cluster);
+  if (kubeflow.torchrun) run_torchrun(*kubeflow.torchrun, cluster, restart_count, launch);
+  return launch;
+}
+
+Launch start(const MpiLauncher& mpi, const Cluster& cluster, int /*restart_count*/) {
+  const ProcessSpec mpirun{.env = cluster.env};
+  return {.processes = start_ranks(
+              {options_in(mpirun, cluster, mpirun_table(), mpi.options), mpirun}, cluster)};
+}
+
+Launch start(const LsfLauncher& lsf, const Cluster& cluster, int /*restart_count*/) {
+  if (lsf.tasks_per_node && *lsf.tasks_per_node < 1) {
+    refuse(0, "tasks_per_node={} must be 1 or more.", *lsf.tasks_per_node);
+  }
+  const auto tasks_on = [&](const Node& node) {
+    return lsf.tasks_per_node.value_or(std::max(node.gpus, 1));
+  };
+  int64_t size = 0;
+  for (const Node& node : cluster.nodes) size += tasks_on(node);
+  if (size > kMaxProcesses)
+    refuse(0, "jsrun would start {} tasks, above the limit of {}.", size, kMaxProcesses);
+
+  const std::string rank_file = "/lsf/1000.hostfile";
+  Launch launch{.files = {{rank_file, "launch\n"}}};
+  for (ProcessSpec& task : one_per_node(cluster)) {
+    const Node& node = cluster.nodes[task.node];
+    launch.allocated_gpus.push_back(consecutive(node.gpus));
+    task.env["LSB_JOBID"] = "1000";
+    task.env["LSB_DJOB_RANKFILE"] = rank_file;
+    task.env["JSM_NAMESPACE_SIZE"] = std::to_string(size);
+    task.env["JSM_NAMESPACE_LOCAL_SIZE"] = std::to_string(tasks_on(node));
+    for (int local_rank = 0; local_rank < tasks_on(node); ++local_rank) {
+      task.env["JSM_NAMESPACE_RANK"] = std::to_string(launch.processes.size());
+      task.env["JSM_NAMESPACE_LOCAL_RANK"] = std::to_string(local_rank);
+      launch.processes.push_back(task);
+      launch.files[rank_file] += node.name + "\n";
+    }
+  }
+  return launch;
 }
 
 }  // namespace

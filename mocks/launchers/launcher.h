@@ -34,12 +34,36 @@ struct SlurmLauncher {
   std::filesystem::path script;
 };
 
+/// An agent on each node. The node count, node rank and main address are filled in unless given.
+struct TorchrunLauncher {
+  std::string options;
+};
+
+/// A PyTorchJob named "job", with a pod on each node that has all of the node's GPUs.
+struct KubeflowLauncher {
+  std::optional<int> workers;           ///< Beside one master. Unset means one on every other node.
+  std::optional<std::string> torchrun;  ///< Options of torchrun, which then runs in each pod.
+  std::filesystem::path manifest;       ///< A PyTorchJob file, in place of the two above.
+};
+
+/// Open MPI's mpirun, on the first node, with every node in its host file. A node that does not
+/// state its CPUs has a slot for each GPU, or its share of the ranks if that is more.
+struct MpiLauncher {
+  std::string options;
+};
+
+/// jsrun in an LSF job that has every node.
+struct LsfLauncher {
+  std::optional<int> tasks_per_node;  ///< Unset means one for each GPU, or one if there are none.
+};
+
 /// Exactly these processes. Each inherits the cluster's variables too.
 struct ManualLauncher {
   std::vector<ProcessSpec> processes;
 };
 
-using Launcher = std::variant<LocalLauncher, SlurmLauncher, ManualLauncher>;
+using Launcher = std::variant<LocalLauncher, SlurmLauncher, TorchrunLauncher, KubeflowLauncher,
+                              MpiLauncher, LsfLauncher, ManualLauncher>;
 
 /// Throws MisconfigurationError where the real launcher would refuse or wait forever, and IoError
 /// if a script or manifest cannot be opened.

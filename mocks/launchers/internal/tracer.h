@@ -1,0 +1,72 @@
+// Follows commands through shells, wrappers and launchers, down to the programs that they start.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "lockstep/mocks/launchers/internal/refusal.h"
+#include "lockstep/mocks/launchers/internal/slurm_job.h"
+#include "lockstep/mocks/launchers/internal/torchrun.h"
+#include "lockstep/mocks/launchers/shell/scope.h"
+
+namespace lockstep::test::launchers {
+
+/// The runs of one program that are alive together.
+struct Start {
+  Words command;            ///< Of the first run.
+  std::vector<Agent> runs;  ///< Their options are empty unless `by_torchrun`.
+  bool by_torchrun = false;
+  bool by_launcher = false;  ///< srun or mpirun.
+  int line = 0;              ///< Of the outermost command.
+};
+
+class Tracer {
+ public:
+  /// `job` is null outside Slurm.
+  Tracer(const Cluster& cluster, const SlurmJob* job) : cluster_(cluster), job_(job) {}
+
+  /// Follows a batch script.
+  void run_script(std::string_view script, const ProcessSpec& process);
+  /// Follows one of several commands that run side by side, as those of pods do.
+  void run_beside_others(const Words& command, const ProcessSpec& process);
+
+  /// The start that is most likely the training, or null if there is none. A launcher's counts
+  /// above a plain command, then a larger above a smaller, then a later above an earlier.
+  const Start* training() const;
+
+ private:
+  /// Each gives what the command would print.
+  std::string run(std::span<const Word> words, const ProcessSpec& process, bool background);
+  std::string run_shell(std::string_view script, int line, const ProcessSpec& process,
+                        bool background);
+  std::string run_env(std::span<const Word> words, ProcessSpec process, bool background);
+  std::string run_launcher(std::span<const Word> words, const ProcessSpec& process,
+                           bool background);
+  std::string run_each(std::span<const Word> words, const std::vector<ProcessSpec>& processes,
+                       int line);
+  std::string run_python(std::span<const Word> words, const ProcessSpec& process, bool background);
+  std::string run_torchrun(std::span<const Word> words, int line, const ProcessSpec& process,
+                           bool background);
+  std::optional<std::string> query(std::span<const Word> words, const ProcessSpec& process);
+  std::string record(std::span<const Word> words, Agent run, bool by_torchrun, bool background);
+
+  const Cluster& cluster_;
+  const SlurmJob* job_;
+  Budget budget_;
+  std::vector<Start> starts_;
+  /// Runs belong together if they agree in stage, name, and how many of that name came before them
+  /// in their own process. The stage advances whenever the batch script waits.
+  std::map<std::tuple<int, std::string, int>, size_t> groups_;
+  std::map<std::string, int> earlier_runs_;
+  int stage_ = 0;
+  int steps_ = 0;
+  int64_t processes_ = 0;
+  std::optional<int> launcher_line_;  ///< Set while inside srun or mpirun.
+  bool beside_others_ = false;
+};
+
+}  // namespace lockstep::test::launchers
