@@ -72,7 +72,7 @@ Report simulate(const Cluster& cluster, const Launch& launch, const std::functio
                         .seed = options.seed,
                         .working_directory = options.working_directory,
                         .scheduler = internal::Scheduler(options.seed, options.watchdog),
-                        .rendezvous = internal::Rendezvous(cluster)};
+                        .rendezvous = internal::Rendezvous(cluster, launch)};
   internal::protect_real_environment();
   // With more, each rank would grow a thread pool, and sums would depend on the machine's cores.
   const int threads = at::get_num_threads();

@@ -24,9 +24,20 @@ bool in_use(const Cluster& cluster, int port) {
   return std::ranges::find(cluster.ports_in_use, port) != cluster.ports_in_use.end();
 }
 
+std::string port_is_held(int port, const std::string& host, std::string_view holder) {
+  return fmt::format("Port {} on {} is held by {}. Set a different MASTER_PORT", port, host,
+                     holder);
+}
+
+std::string port_is_held_by_a_twin(int port, const std::string& host) {
+  return port_is_held(port, host, "a duplicate rank 0") +
+         " if they are two jobs, or else give each process its own rank.";
+}
+
 }  // namespace
 
-Rendezvous::Rendezvous(const Cluster& cluster) : cluster_(cluster) {
+Rendezvous::Rendezvous(const Cluster& cluster, const Launch& launch)
+    : cluster_(cluster), nodes_by_name_(launch.host_aliases.begin(), launch.host_aliases.end()) {
   for (int node = 0; node < std::ssize(cluster.nodes); ++node) {
     nodes_by_name_.emplace(cluster.nodes[node].name, node);
   }
@@ -50,19 +61,8 @@ int Rendezvous::free_port(int node) {
   int port = 0;
   do {
     port = kFirstFreePort + ports_promised_[node]++;
-  } while (in_use(cluster_, port) || listeners_.contains({node, port}));
+  } while (in_use(cluster_, port) || ports_opened_.contains({node, port}));
   return port;
-}
-
-void Rendezvous::listen(const Process& process, const ProcessGroupOptions& options) {
-  const ProcessRecord& record = process.record;
-  const Process* holder =
-      listeners_.try_emplace({record.node, options.main_port}, &process).first->second;
-  if (!in_use(cluster_, options.main_port) && holder == &process) return;
-  throw MisconfigurationError(
-      fmt::format("Port {} on {} is held by {}. Set a different MASTER_PORT{}.", options.main_port,
-                  record.host, holder == &process ? "another job" : "a duplicate rank 0",
-                  holder == &process ? "" : ", or give the two processes different ranks"));
 }
 
 std::shared_ptr<Group> Rendezvous::join(Process& process, const ProcessGroupOptions& options,
@@ -70,30 +70,39 @@ std::shared_ptr<Group> Rendezvous::join(Process& process, const ProcessGroupOpti
   Scheduler& scheduler = process.world().scheduler;
   if (!scheduler.check_alive()) return nullptr;
   const int node = resolve(options.main_address, process.record.node);
+  const std::string& host = process.record.host;
   if (options.rank == 0) {
-    listen(process, options);
-    if (node != kRankZerosNode && node != process.record.node) {
-      throw MisconfigurationError(
-          fmt::format("Rank 0 runs on {}, but the main address is {}. Set MASTER_ADDR to {}.",
-                      process.record.host, options.main_address, process.record.host));
+    if (in_use(cluster_, options.main_port)) {
+      throw MisconfigurationError(port_is_held(options.main_port, host, "another job") + ".");
     }
+    ports_opened_.emplace(process.record.node, options.main_port);
   }
   Meeting& meeting =
       meetings_[{node, options.main_port, groups_joined_[{&process, node, options.main_port}]++}];
+  // The port is free again once its rank 0 has ended, as between two spawned calls.
+  if (meeting.group && std::ranges::any_of(meeting.arrivals, [](const Arrival& arrival) {
+        return arrival.options.rank == 0 && arrival.process->record.finished;
+      })) {
+    meeting = {};
+  }
+  if (meeting.group && options.rank == 0 && node == process.record.node) {
+    throw MisconfigurationError(port_is_held_by_a_twin(options.main_port, host));
+  }
   if (meeting.group) {
     throw MisconfigurationError(fmt::format(
-        "Rendezvous at {}:{} has its {} already, so rank {} on {} is a duplicate.",
+        "Rendezvous at {}:{} has its {} already, so rank {} on {} is a duplicate. Give each "
+        "process its own rank, and each job its own MASTER_PORT.",
         options.main_address, options.main_port,
-        format_count(meeting.group->size(), "rank", "ranks"), options.rank, process.record.host));
+        format_count(meeting.group->size(), "rank", "ranks"), options.rank, host));
   }
   meeting.arrivals.push_back({&process, options});
   process.record.in_rendezvous = true;
-  open_if_complete(meeting);
+  open_if_complete(meeting, node);
   if (!meeting.group) scheduler.block(scheduler.now() + timeout);
   return meeting.group;
 }
 
-void Rendezvous::open_if_complete(Meeting& meeting) {
+void Rendezvous::open_if_complete(Meeting& meeting, int node) {
   const ProcessGroupOptions& first = meeting.arrivals.front().options;
   if (std::ssize(meeting.arrivals) != first.world_size) return;
   std::vector<Process*> members(first.world_size);
@@ -103,6 +112,7 @@ void Rendezvous::open_if_complete(Meeting& meeting) {
       return;
     }
   }
+  if (node != kRankZerosNode && members.front()->record.node != node) return;  // Nobody listens.
   World& world = members.front()->world();
   for (Process* member : members) {
     member->record.in_rendezvous = false;
@@ -110,7 +120,6 @@ void Rendezvous::open_if_complete(Meeting& meeting) {
   }
   meeting.group = std::make_shared<Group>(
       world, first.backend == "nccl" ? Rules::kNccl : Rules::kGloo, std::move(members));
-  meeting.arrivals = {};
 }
 
 std::string Rendezvous::describe(const Place& place, const Meeting& meeting) const {
@@ -147,17 +156,39 @@ std::string Rendezvous::describe(const Place& place, const Meeting& meeting) con
                      format_table(rows));
 }
 
+std::string Rendezvous::advise(const Place& place, const Meeting& meeting) {
+  const auto [node, port, occurrence] = place;
+  std::vector<const ProcessRecord*> zeros;
+  for (const auto& [process, options] : meeting.arrivals) {
+    if (options.rank == 0) zeros.push_back(&process->record);
+  }
+  std::ranges::sort(zeros, {}, &ProcessRecord::node);
+  if (zeros.size() == 1 && node != kRankZerosNode && zeros[0]->node != node) {
+    return fmt::format("Rank 0 runs on {0}, but the main address is {1}. Set MASTER_ADDR to {0}.",
+                       zeros[0]->host, meeting.arrivals.front().options.main_address);
+  }
+  if (zeros.size() < 2) {
+    return "Start one process for each rank, and give all of them the same world size.";
+  }
+  if (zeros[0]->node == zeros[1]->node) return port_is_held_by_a_twin(port, zeros[0]->host);
+  return fmt::format(
+      "{} and {} both run a rank 0. Give each node its own NODE_RANK, or each "
+      "process its own RANK.",
+      zeros[0]->host, zeros[1]->host);
+}
+
 std::optional<std::string> Rendezvous::diagnose() const {
   constexpr int kMostShown = 4;
   std::string text;
+  std::string advice;
   int incomplete = 0;
   for (const auto& [place, meeting] : meetings_) {
-    if (!meeting.group && ++incomplete <= kMostShown) text += describe(place, meeting);
+    if (meeting.group || ++incomplete > kMostShown) continue;
+    text += describe(place, meeting);
+    advice = advise(place, meeting);
   }
   if (incomplete == 0) return std::nullopt;
-  if (incomplete == 1) {
-    return text + "Start one process for each rank, and give all of them the same world size.";
-  }
+  if (incomplete == 1) return text + advice;
   return fmt::format(
       "{}The ranks wait in {} different places. Give all of them the same MASTER_ADDR, naming "
       "the node of rank 0, and the same MASTER_PORT.",

@@ -1,11 +1,12 @@
 // Where simulated processes meet: rank 0 listens on a port of its node, and the others look for it
-// at an address. Addresses are only compared with the names of the cluster's nodes.
+// at an address. Addresses are only compared with the names of the cluster's nodes and pods.
 #pragma once
 
 #include <chrono>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <unordered_map>
@@ -21,7 +22,7 @@ class Process;
 
 class Rendezvous {
  public:
-  explicit Rendezvous(const Cluster& cluster);
+  Rendezvous(const Cluster& cluster, const Launch& launch);
 
   /// Blocks until every rank has joined. Returns null only to a killed process that is unwinding.
   std::shared_ptr<Group> join(Process& process, const ProcessGroupOptions& options,
@@ -46,16 +47,16 @@ class Rendezvous {
   using Place = std::tuple<int, int, int>;
 
   int resolve(const std::string& address, int own_node) const;
-  void listen(const Process& process, const ProcessGroupOptions& options);
-  static void open_if_complete(Meeting& meeting);
+  static void open_if_complete(Meeting& meeting, int node);
+  static std::string advise(const Place& place, const Meeting& meeting);
   std::string describe(const Place& place, const Meeting& meeting) const;
 
   const Cluster& cluster_;
   std::unordered_map<std::string, int> nodes_by_name_;
   std::map<Place, Meeting> meetings_;
   std::map<std::tuple<const Process*, int, int>, int> groups_joined_;
-  std::map<std::pair<int, int>, const Process*> listeners_;  ///< By node and port.
-  std::map<int, int> ports_promised_;                        ///< By node.
+  std::set<std::pair<int, int>> ports_opened_;  ///< Node and port.
+  std::map<int, int> ports_promised_;           ///< By node.
 };
 
 }  // namespace lockstep::test::internal
