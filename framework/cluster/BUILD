@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -47,5 +47,19 @@ lockstep_library(
         ":variables",
         "//framework/host:machine",
         "//framework/text",
+    ],
+)
+
+lockstep_test(
+    name = "cluster_test",
+    srcs = [
+        "environments_test.cc",
+        "host_list_test.cc",
+    ],
+    torch = False,
+    deps = [
+        ":cluster",
+        ":host_list",
+        "//mocks/launchers:fake_machine",
     ],
 )

@@ -35,6 +35,8 @@ struct ClusterFacts {
   std::optional<int> main_port;
   /// The launcher listens on the main port itself, so rank 0 connects like any other rank.
   bool launcher_hosts_store = false;
+  /// The GPUs that a scheduler gave to all of this node's processes together.
+  std::optional<int> allocated_gpus;
   /// Whether the GPUs that this process sees are hidden from the others on its node.
   std::optional<bool> private_gpus;
   /// Why the ranks can never meet, and the fix. A strategy with several processes is refused.

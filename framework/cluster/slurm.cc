@@ -64,7 +64,7 @@ std::optional<int> tasks_on_node(const Machine& machine, const ClusterFacts& fac
   return std::nullopt;
 }
 
-std::optional<bool> has_private_gpus(const Machine& machine, std::optional<int> tasks) {
+std::optional<bool> has_private_gpus(const Machine& machine) {
   const auto holds = [&](const char* name, const char* word) {
     return machine.env(name).value_or("").find(word) != std::string::npos;
   };
@@ -77,8 +77,6 @@ std::optional<bool> has_private_gpus(const Machine& machine, std::optional<int> 
       holds("SLURM_TRES_PER_TASK", "gpu")) {
     return true;
   }
-  const auto gpus = read_index(machine, {"SLURM_GPUS_ON_NODE"});
-  if (gpus && tasks && *gpus < *tasks) return false;
   return std::nullopt;
 }
 
@@ -143,7 +141,8 @@ ClusterFacts SlurmEnvironment::read(const Machine& machine) const {
   facts.local_rank = index("SLURM_LOCALID", tasks == 1 || batch);
   facts.node_rank = index("SLURM_NODEID", tasks == 1 || batch || facts.num_nodes == 1);
   facts.local_world_size = tasks_on_node(machine, facts);
-  facts.private_gpus = has_private_gpus(machine, facts.local_world_size);
+  facts.allocated_gpus = read_index(machine, {"SLURM_GPUS_ON_NODE"});
+  facts.private_gpus = has_private_gpus(machine);
   facts.shortfall = explain_shortfall(machine, facts);
 
   if (batch && tasks > 1) {

@@ -26,8 +26,7 @@ ClusterFacts TorchrunEnvironment::read(const Machine& machine) const {
       .main_port = internal::read_main_port(machine),
       .launcher_hosts_store = machine.env("TORCHELASTIC_USE_AGENT_STORE") == "True",
   };
-  const auto allocated_gpus = read_index(machine, {"SLURM_GPUS_ON_NODE"});
-  if (allocated_gpus && allocated_gpus < facts.local_world_size) facts.private_gpus = false;
+  facts.allocated_gpus = read_index(machine, {"SLURM_GPUS_ON_NODE"});
   if (facts.global_rank == 0 && machine.env("SLURM_NTASKS")) {
     facts.warnings.push_back(
         {"outer_launcher_ignored",

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -29,5 +29,19 @@ lockstep_library(
         "//framework/cluster:variables",
         "//framework/devices",
         "//framework/text",
+    ],
+)
+
+lockstep_test(
+    name = "resolve_test",
+    srcs = [
+        "lightning_parity_test.cc",
+        "resolve_test.cc",
+    ],
+    torch = False,
+    deps = [
+        ":resolve",
+        "//mocks/launchers:fake_machine",
+        "//testing/reference",
     ],
 )

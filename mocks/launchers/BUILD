@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -139,4 +139,30 @@ lockstep_library(
         ":torchrun",
         "//mocks/launchers/shell",
     ],
+)
+
+lockstep_test(
+    name = "launchers_test",
+    srcs = [
+        "job_file_test.cc",
+        "launcher_test.cc",
+        "recordings_test.cc",
+    ],
+    data = [":testdata"],
+    torch = False,
+    deps = [
+        ":fake_machine",
+        ":job_file",
+        ":launcher",
+        "//framework/plan:resolve",
+        "//mocks/gpu:visible_devices",
+        "//testing/reference",
+    ],
+)
+
+filegroup(
+    name = "testdata",
+    testonly = True,
+    srcs = glob(["testdata/*"]),
+    visibility = ["//tools:__pkg__"],
 )

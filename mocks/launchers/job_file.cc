@@ -52,6 +52,17 @@ void settle_variables(ProcessSpec& process, const std::string& first_host, int l
   }
 }
 
+/// Sites name a node's fast interface by a suffix, as in node0-ib or node0i.
+void alias_main_address(JobFile& job) {
+  const ProcessSpec& first = job.launch.processes.front();
+  if (!first.env.contains("MASTER_ADDR")) return;
+  const std::string& address = first.env.at("MASTER_ADDR");
+  const std::string& host = job.cluster.nodes[first.node].name;
+  if (address.starts_with(host) && address.find_first_of("0123456789", host.size()) > host.size()) {
+    job.launch.host_aliases.emplace(address, first.node);
+  }
+}
+
 void note_lines(const Options& options, JobFile& job) {
   for (const Option& option : options.all()) {
     if (option.line > 0) job.option_lines["--" + option.name] = option.line;
@@ -97,6 +108,7 @@ void launch_training(const Tracer& tracer, int restart_count, Remarks& remarks, 
   const std::string& first_host = job.cluster.nodes[processes.front().node].name;
   for (ProcessSpec& process : processes)
     settle_variables(process, first_host, start->line, remarks);
+  alias_main_address(job);
 }
 
 JobFile read_script(const std::string& text, const std::string& file_name,
@@ -104,7 +116,8 @@ JobFile read_script(const std::string& text, const std::string& file_name,
   Options options;
   options.add({"job-name", {std::string(base_name(file_name))}});
   options.add(read_directives(text, remarks));
-  options.add(sbatch_table().parse_all(split_directive(settings.sbatch_options, 0)));
+  options.add(submission_options(settings.cluster ? settings.cluster->env : Variables{},
+                                 settings.sbatch_options));
 
   JobFile job{.kind = JobKind::kSbatchScript,
               .cluster = settings.cluster ? *settings.cluster : cluster_for(options)};

@@ -92,7 +92,7 @@ Launch start(const SlurmLauncher& slurm, const Cluster& cluster, int restart_cou
         .launch;
   }
   Remarks remarks;
-  const SlurmJob job = submit(sbatch_table().parse_all(split_directive(slurm.options, 0)), cluster,
+  const SlurmJob job = submit(submission_options(cluster.env, slurm.options), cluster,
                               {slurm.job_id, restart_count, slurm.constrain_devices}, remarks);
   if (!slurm.srun) warn_of_unreachable_signal(job, remarks);
   Launch launch{.processes = slurm.srun ? start_step(job, cluster, {.env = job.batch.env})

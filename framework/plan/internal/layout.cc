@@ -104,6 +104,7 @@ void check_process_count(const Situation& s, int per_node) {
 bool has_private_gpus(const Situation& s) {
   if (s.facts.local_world_size == 1) return false;
   if (s.facts.private_gpus) return *s.facts.private_gpus;
+  if (s.facts.allocated_gpus && s.facts.allocated_gpus < s.facts.local_world_size) return false;
   return s.machine.gpu_count() == 1 && s.machine.env("CUDA_VISIBLE_DEVICES") &&
          !s.machine.env(kSelfLaunched);
 }
@@ -133,7 +134,10 @@ void check_enough_gpus(const Situation& s, int gpus) {
 void take_one_gpu(const Situation& s, Plan& plan) {
   if (s.devices.count) check_process_count(s, *s.devices.count);
   const int visible = s.machine.gpu_count();
-  if (visible > 0) check_enough_gpus(s, visible);
+  if (visible > 0) {
+    check_enough_gpus(s, std::max(s.facts.allocated_gpus.value_or(0), visible));
+    check_enough_gpus(s, visible);
+  }
   plan.node_gpus = select_gpus(s.devices, visible);
   plan.own_gpus = {plan.node_gpus[s.facts.local_rank]};
 

@@ -8,6 +8,7 @@
 
 #include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/text/text.h"
+#include "lockstep/mocks/launchers/internal/slurm_batch.h"
 #include "lockstep/mocks/launchers/internal/slurm_notation.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
 
@@ -25,8 +26,21 @@ int limited(int64_t count) {
   return static_cast<int>(count);
 }
 
+/// M, M:S, H:M:S, D-H, D-H:M or D-H:M:S.
+void check_time_limit(const Option* time) {
+  if (time == nullptr) return;
+  const std::string text = lockstep::internal::lower_case(time->text());
+  if (text == "infinite" || text == "unlimited" || text == "-1") return;
+  if (text.empty() || text.find_first_not_of("0123456789:-") != std::string::npos ||
+      std::ranges::count(text, ':') > 2 || std::ranges::count(text, '-') > 1) {
+    refuse(time->line, "sbatch refuses {}. Write MINUTES, HOURS:MINUTES:SECONDS or DAYS-HOURS.",
+           time->written());
+  }
+}
+
 /// The request, once sbatch has checked it and worked out what its options imply.
 Resources settle(const Options& options, Remarks& remarks) {
+  check_time_limit(options.find("time"));
   Resources r(options);
   if (r.tasks_per_gpu && (r.gpus_per_task || r.tasks_per_node)) {
     refuse(options.line("ntasks-per-gpu"), "sbatch refuses --ntasks-per-gpu beside --{}. Keep one.",
@@ -263,50 +277,6 @@ class Allocator {
   bool exclusive_;
   std::vector<AllocatedNode> nodes_;
 };
-
-ProcessSpec batch_process(const SlurmJob& job, const Resources& r, const Cluster& cluster) {
-  std::vector<std::string> hosts;
-  std::vector<int> tasks;
-  std::vector<int> cpus;
-  int total_tasks = 0;
-  for (const auto& node : job.nodes) {
-    hosts.push_back(cluster.nodes[node.node].name);
-    tasks.push_back(r.tasks_per_node.value_or(node.tasks));
-    cpus.push_back(node.cpus);
-    total_tasks += node.tasks;
-  }
-  const AllocatedNode& first = job.nodes.front();
-  ProcessSpec batch{.node = first.node, .env = cluster.env};
-  Variables& env = batch.env;
-  env["SLURM_JOB_ID"] = env["SLURM_JOBID"] = std::to_string(job.site.job_id);
-  env["SLURM_JOB_NAME"] = job.options.text("job-name").value_or("job.sh");
-  env["SLURM_JOB_NODELIST"] = env["SLURM_NODELIST"] = compress_hosts(hosts);
-  env["SLURM_JOB_NUM_NODES"] = env["SLURM_NNODES"] = std::to_string(hosts.size());
-  env["SLURM_TASKS_PER_NODE"] = fold_counts(tasks);
-  env["SLURM_JOB_CPUS_PER_NODE"] = fold_counts(cpus);
-  env["SLURM_CPUS_ON_NODE"] = std::to_string(first.cpus);
-  env["SLURMD_NODENAME"] = hosts.front();
-  env["SLURM_PROCID"] = env["SLURM_LOCALID"] = env["SLURM_NODEID"] = env["SLURM_GTIDS"] = "0";
-  if (r.tasks || r.tasks_per_node || r.tasks_per_gpu || r.gpus_per_task) {
-    env["SLURM_NTASKS"] = env["SLURM_NPROCS"] = std::to_string(total_tasks);
-  }
-  for (const auto& [option, variable] : kSlurmOptionVariables) {
-    if (const auto value = job.options.text(option)) env[variable] = *value;
-  }
-  if (const auto array = job.options.text("array")) {
-    env["SLURM_ARRAY_JOB_ID"] = env["SLURM_JOB_ID"];
-    env["SLURM_ARRAY_TASK_ID"] = array->substr(0, array->find_first_of("-,%:"));
-  }
-  if (job.site.restart_count > 0)
-    env["SLURM_RESTART_COUNT"] = std::to_string(job.site.restart_count);
-  if (first.gpus > 0) {
-    env["CUDA_VISIBLE_DEVICES"] = env["SLURM_JOB_GPUS"] =
-        fmt::format("{}", fmt::join(consecutive(first.gpus), ","));
-    env["SLURM_GPUS_ON_NODE"] = std::to_string(first.gpus);
-  }
-  if (job.site.constrain_devices) batch.accessible_gpus = consecutive(first.gpus);
-  return batch;
-}
 
 }  // namespace
 

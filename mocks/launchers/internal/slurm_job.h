@@ -1,4 +1,4 @@
-// What sbatch allocates, and the process in which the batch script runs.
+// What sbatch allocates.
 //
 // Where Slurm leaves the placement to the site, this follows select/cons_tres with its defaults,
 // which fills the first nodes and leaves one task or GPU to each of the others.

@@ -177,6 +177,22 @@ Options read_directives(std::string_view script, Remarks& remarks) {
   return sbatch_table().parse_all(words);
 }
 
+Options submission_options(const Variables& env, std::string_view command_line) {
+  Options options;
+  for (const auto& [variable, option] : {std::pair{"SBATCH_DISTRIBUTION", "distribution"},
+                                         {"SBATCH_GPUS", "gpus"},
+                                         {"SBATCH_GPUS_PER_NODE", "gpus-per-node"},
+                                         {"SBATCH_GPUS_PER_TASK", "gpus-per-task"},
+                                         {"SBATCH_GPU_BIND", "gpu-bind"},
+                                         {"SBATCH_GRES", "gres"},
+                                         {"SBATCH_JOB_NAME", "job-name"},
+                                         {"SBATCH_SIGNAL", "signal"}}) {
+    if (env.contains(variable)) options.add({option, {env.at(variable)}});
+  }
+  options.add(sbatch_table().parse_all(split_directive(command_line, 0)));
+  return options;
+}
+
 int typed_gpu_count(const Option& option) {
   int gpus = 0;
   for (const auto item : split(option.text(), ',')) {

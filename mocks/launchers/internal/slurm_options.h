@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/framework/host/variables.h"
 #include "lockstep/mocks/launchers/internal/options.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
 
@@ -33,6 +34,10 @@ Words split_directive(std::string_view text, int line);
 
 /// The options in a script's directives. Warns of those that sbatch would pass over in silence.
 Options read_directives(std::string_view script, Remarks& remarks);
+
+/// The options that sbatch takes from SBATCH_ variables, and then from its command line. Both
+/// overrule a script's directives.
+Options submission_options(const Variables& env, std::string_view command_line);
 
 struct Resources {
   explicit Resources(const Options& options);

@@ -25,6 +25,11 @@ bool has_word(std::span<const Word> words, std::string_view prefix) {
                              [&](const Word& word) { return word.text.starts_with(prefix); });
 }
 
+/// A blank after a backslash becomes a word of its own, and the line does not go on.
+bool lacks_program(std::span<const Word> words) {
+  return words.empty() || words.front().text == " " || words.front().text == "\t";
+}
+
 }  // namespace
 
 void Tracer::run_script(std::string_view script, const ProcessSpec& process) {
@@ -116,7 +121,7 @@ std::string Tracer::run_launcher(std::span<const Word> words, const ProcessSpec&
   if (is_srun && job_ == nullptr) refuse(line, "srun runs outside a Slurm job. Remove it.");
   words = words.subspan(1);
   const Options options = (is_srun ? srun_table() : mpirun_table()).parse(words);
-  if (words.empty()) {
+  if (lacks_program(words)) {
     refuse(line,
            "{} is given no program. If the command goes on in the next line, end this one "
            "with a backslash and nothing after it.",
@@ -176,7 +181,7 @@ std::string Tracer::run_python(std::span<const Word> words, const ProcessSpec& p
 std::string Tracer::run_torchrun(std::span<const Word> words, int line, const ProcessSpec& process,
                                  bool background) {
   Options options = torchrun_table().parse(words);
-  if (words.empty() || words.front().text == " ") {
+  if (lacks_program(words)) {
     refuse(line,
            "torchrun is given no program. If the command goes on in the next line, end this "
            "one with a backslash and nothing after it.");

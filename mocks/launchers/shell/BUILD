@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 lockstep_library(
     name = "shell",
@@ -18,4 +18,10 @@ lockstep_library(
         "//framework/text",
         "//mocks/launchers:options",
     ],
+)
+
+lockstep_test(
+    name = "shell_test",
+    torch = False,
+    deps = [":shell"],
 )

@@ -14,13 +14,14 @@
 namespace lockstep::test::launchers {
 namespace {
 
-/// The length of "NAME=" or "NAME+=" at the start of a word, or 0.
+/// The length of "NAME=", "NAME+=" or "NAME[INDEX]=" at the start of a word, or 0.
 size_t assignment_length(std::string_view word) {
   const size_t name = name_length(word);
   if (name == 0) return 0;
-  return word.substr(name).starts_with("+=")  ? name + 2
-         : word.substr(name).starts_with('=') ? name + 1
-                                              : 0;
+  const std::string_view rest = word.substr(name);
+  if (rest.starts_with('[') && rest.find("]=") != std::string_view::npos)
+    return word.find("]=") + 2;
+  return rest.starts_with("+=") ? name + 2 : rest.starts_with('=') ? name + 1 : 0;
 }
 
 std::vector<std::string> texts_of(const Words& words) {
@@ -43,10 +44,21 @@ std::optional<std::string> Shell::assign(const Word& word) {
   std::string name = word.text.substr(0, name_length(word.text));
   const std::string value = word.text.substr(length);
   std::vector<std::string> items;
-  if (length == name.size() + 2) items = scope_.items(name);
+  if (length > name.size() + 1) items = scope_.items(name);
   for (const auto& item : items) budget_.spend(30 + std::ssize(item), word.line);
 
-  if (value.starts_with('(') && value.ends_with(')')) {
+  if (word.text[name.size()] == '[') {
+    const std::string subscript = word.text.substr(name.size() + 1, length - name.size() - 3);
+    const auto index =
+        lockstep::internal::parse_integer<size_t>(expander(word.line).arithmetic(subscript));
+    if (!index || *index > items.size() ||
+        (name_length(subscript) == subscript.size() && scope_.items(subscript).empty())) {
+      items = {unknown(word.text)};  // Arrays with gaps or named keys are not followed.
+    } else {
+      items.resize(std::max(items.size(), *index + 1));
+      items[*index] = expander(word.line).text(value);
+    }
+  } else if (value.starts_with('(') && value.ends_with(')')) {
     // Read as commands, each line of the list gives its words.
     const Statement lines = parse_script(value.substr(1, value.size() - 2), word.line);
     for (const Statement& line : lines.children) {
@@ -75,6 +87,10 @@ Words Shell::expand(const Statement& statement, size_t first) {
 void Shell::declare(const Words& raw) {
   bool exports = raw.front().text == "export";
   for (const Word& word : std::span(raw).subspan(1)) {
+    if (const std::string name = word.text.substr(0, name_length(word.text));
+        raw.front().text == "local" && !name.empty() && !hidden_.empty()) {
+      hidden_.back().emplace(name, scope_.variables[name]);
+    }
     if (word.text.starts_with('-')) {
       exports = word.text == "-n" ? false : exports || word.text.find('x') != std::string::npos;
     } else if (const auto name = assign(word)) {
@@ -162,6 +178,8 @@ std::optional<Shell::Status> Shell::builtin(const Statement& statement, const Wo
     const size_t count = lockstep::internal::parse_integer<size_t>(texts.back()).value_or(1);
     auto& kept = scope_.arguments;
     kept.erase(kept.begin(), kept.begin() + std::min(count, kept.size()));
+  } else if (name == "set" && !arguments.empty() && arguments.front() == "--") {
+    scope_.arguments.assign(arguments.begin() + 1, arguments.end());
   } else if (name == "set") {
     for (const std::string& flags : arguments) {
       if (matches("[-+]*a*", flags) && !flags.starts_with("--"))
@@ -181,7 +199,10 @@ std::optional<Shell::Status> Shell::builtin(const Statement& statement, const Wo
 Shell::Status Shell::call(const Statement& function, const Words& words, Streams& io) {
   auto outer = std::exchange(scope_.arguments, texts_of(words));
   scope_.arguments.erase(scope_.arguments.begin());
+  hidden_.emplace_back();
   execute(function, io);
+  for (auto& [name, variable] : hidden_.back()) scope_.variables[name] = std::move(variable);
+  hidden_.pop_back();
   if (jump_ == Jump::kReturn) jump_ = Jump::kNone;
   scope_.arguments = std::move(outer);
   return Status::kAssumed;

@@ -240,23 +240,33 @@ std::vector<std::string> Expander::parameter(std::string_view inside) {
     return items;
   }
   if (items.empty()) return {unset(name)};
-  if (all) return {unknown(origin)};
+  if (all && (!colon || in_doubt || name_length(name) == 0)) return {unknown(origin)};
+  if (all) {
+    const auto part = slice(operation.substr(1), std::ssize(items));
+    if (!part) return {unknown(origin)};
+    return {items.begin() + part->first, items.begin() + part->second};
+  }
   return {doubt(value) ? value : edit(value, operation, origin)};
+}
+
+std::optional<std::pair<int64_t, int64_t>> Expander::slice(std::string_view bounds, int64_t size) {
+  const auto parts = lockstep::internal::split(bounds, ':');
+  const auto offset = parse_integer(arithmetic(parts.front()));
+  const auto length =
+      parts.size() > 1 ? parse_integer(arithmetic(parts[1])) : static_cast<int>(size);
+  if (!offset || !length) return std::nullopt;
+  const int64_t first = *offset < 0 ? size + *offset : *offset;
+  const int64_t end = std::min(size, (*length < 0 ? size : first) + *length);
+  return first < 0 || first > end ? std::pair<int64_t, int64_t>() : std::pair(first, end);
 }
 
 std::string Expander::edit(const std::string& value, std::string_view operation,
                            std::string_view origin) {
   const char kind = operation.front();
   if (kind == ':') {
-    const auto bounds = lockstep::internal::split(operation.substr(1), ':');
-    const int64_t size = std::ssize(value);
-    const auto offset = parse_integer(arithmetic(bounds.front()));
-    const auto length =
-        bounds.size() > 1 ? parse_integer(arithmetic(bounds[1])) : static_cast<int>(size);
-    if (!offset || !length) return unknown(origin);
-    const int64_t first = *offset < 0 ? size + *offset : *offset;
-    const int64_t count = *length < 0 ? size + *length - first : *length;
-    return first < 0 || first > size || count < 0 ? "" : value.substr(first, count);
+    const auto part = slice(operation.substr(1), std::ssize(value));
+    return part ? std::string(value.begin() + part->first, value.begin() + part->second)
+                : unknown(origin);
   }
   if (value.size() > kMaxSearched || std::string_view("#%/").find(kind) == kNone)
     return unknown(origin);

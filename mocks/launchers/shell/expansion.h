@@ -2,9 +2,12 @@
 // substitution, arithmetic and splitting. File name patterns stay as they are.
 #pragma once
 
+#include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "lockstep/mocks/launchers/shell/scope.h"
@@ -33,6 +36,8 @@ class Expander {
   std::vector<std::string> parameter(std::string_view inside);
   std::vector<std::string> look_up(std::string_view name);
   std::string output_of(std::string_view script);
+  /// Where OFFSET or OFFSET:LENGTH starts and ends, among `size` characters or items.
+  std::optional<std::pair<int64_t, int64_t>> slice(std::string_view bounds, int64_t size);
   std::string edit(const std::string& value, std::string_view operation, std::string_view origin);
 
   Scope& scope_;

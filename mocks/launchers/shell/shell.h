@@ -12,6 +12,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "lockstep/mocks/launchers/shell/expansion.h"
 #include "lockstep/mocks/launchers/shell/scope.h"
@@ -68,6 +69,8 @@ class Shell {
 
   Scope scope_;
   std::map<std::string, std::shared_ptr<const Statement>> functions_;
+  /// For each call in progress, what its local variables hide.
+  std::vector<std::map<std::string, Scope::Variable>> hidden_;
   Budget& budget_;
   Runner runner_;
   Jump jump_ = Jump::kNone;
