@@ -85,7 +85,7 @@ std::vector<double> Communicator::reduce_numbers(const std::vector<double>& numb
   at::Tensor tensor = at::tensor(numbers, at::kDouble).to(transport_device_);
   all_reduce(tensor, op, purpose, site);
   tensor = tensor.cpu();
-  const auto* first = tensor.const_data_ptr<double>();
+  const auto* first = tensor.data_ptr<double>();
   return {first, first + tensor.numel()};
 }
 

@@ -28,7 +28,7 @@ std::vector<int64_t> sample_indices(int64_t size, const Shard& shard,
   if (options.shuffle) {
     const at::Tensor order =
         at::randperm(size, at::detail::createCPUGenerator(options.seed + shard.epoch), at::kLong);
-    const auto* shuffled = order.const_data_ptr<int64_t>();
+    const auto* shuffled = order.data_ptr<int64_t>();
     for (int64_t& index : indices) index = shuffled[index];
   }
   return indices;
