@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -38,5 +38,18 @@ lockstep_library(
     deps = [
         "//mocks/report",
         "//third_party:gtest",
+    ],
+)
+
+lockstep_test(
+    name = "simulation_test",
+    srcs = [
+        "conformance_test.cc",
+        "simulation_test.cc",
+        "verdicts_test.cc",
+    ],
+    deps = [
+        ":matchers",
+        ":run",
     ],
 )

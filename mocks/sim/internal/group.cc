@@ -181,6 +181,7 @@ void Group::complete(const Requests& requests, const std::exception_ptr& error) 
   scheduler.spend(kLatency + Time(bytes / kBytesPerNanosecond));
   scheduler.note_progress();
   scheduler.trace().add(id_).add(to_string(summary.operation)).add(summary.purpose).add(bytes);
+  scheduler.trace().add(summary.reduce_operator).add(summary.root);
   for (const auto& request : requests) {
     request->error = error;
     // Holding the tensors any longer would show as GPU memory that the program does not use.

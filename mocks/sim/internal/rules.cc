@@ -13,6 +13,10 @@ bool is_transfer(const Call& call) {
   return call.operation == Operation::kSend || call.operation == Operation::kRecv;
 }
 
+bool is_exotic_integer(at::ScalarType dtype) {
+  return dtype == at::kShort || c10::isBarebonesUnsignedType(dtype);
+}
+
 void enforce_nccl(const Call& call, const at::Tensor& tensor) {
   const std::string_view name = to_string(call.operation);
   TORCH_CHECK_VALUE(tensor.is_cuda(), "NCCL takes only CUDA tensors, but ", name, " got one on ",
@@ -22,8 +26,7 @@ void enforce_nccl(const Call& call, const at::Tensor& tensor) {
                     "NCCL takes only contiguous tensors, but ", name, " got strides ",
                     tensor.strides(), " for sizes ", tensor.sizes(), ".");
   const at::ScalarType dtype = tensor.scalar_type();
-  TORCH_CHECK_TYPE(dtype != at::kShort && !c10::isBarebonesUnsignedType(dtype), "NCCL has no ",
-                   describe_dtype(dtype), ".");
+  TORCH_CHECK_TYPE(!is_exotic_integer(dtype), "NCCL has no ", describe_dtype(dtype), ".");
   TORCH_CHECK_VALUE(call.operation != Operation::kRecv || call.root >= 0,
                     "NCCL cannot receive from any source. Name the sender.");
   if (!call.reduces()) return;
@@ -41,13 +44,18 @@ void enforce_gloo(const Call& call, const at::Tensor& tensor) {
     TORCH_CHECK_VALUE(tensor.is_cpu(), "Gloo sends and receives only CPU tensors, but got one on ",
                       tensor.device(), ".");
     TORCH_CHECK_VALUE(tensor.is_contiguous(), "Gloo sends and receives only contiguous tensors.");
+    return;
   }
+  const at::ScalarType dtype = tensor.scalar_type();
+  TORCH_CHECK_TYPE(!is_exotic_integer(dtype), "Gloo has no ", describe_dtype(dtype), ".");
   if (!call.reduces()) return;
   const Op op = call.reduce_operator;
   TORCH_CHECK_VALUE(op != Op::PREMUL_SUM, "Gloo cannot reduce by PREMUL_SUM.");
-  TORCH_CHECK_TYPE(
-      !is_bitwise(op) || at::isIntegralType(tensor.scalar_type(), /*includeBool=*/true),
-      "Gloo reduces only integers by ", to_string(call.reduce_operator), ".");
+  const bool integral = at::isIntegralType(dtype, /*includeBool=*/true);
+  TORCH_CHECK_TYPE(op != Op::AVG || !integral, "Gloo cannot reduce ", describe_dtype(dtype),
+                   " by AVG.");
+  TORCH_CHECK_TYPE(!is_bitwise(op) || integral, "Gloo reduces only integers by ",
+                   to_string(call.reduce_operator), ".");
 }
 
 }  // namespace
