@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -17,5 +17,21 @@ lockstep_library(
         ":label",
         "//framework:digest",
         "//framework/state",
+    ],
+)
+
+lockstep_library(
+    name = "uneven",
+    srcs = ["uneven.cc"],
+    hdrs = ["uneven.h"],
+    deps = [":collectives"],
+)
+
+lockstep_test(
+    name = "uneven_test",
+    deps = [
+        ":uneven",
+        "//testing:matchers",
+        "//testing:run",
     ],
 )
