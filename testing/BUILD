@@ -53,3 +53,19 @@ lockstep_test(
         ":run",
     ],
 )
+
+lockstep_library(
+    name = "metric_checker",
+    srcs = ["metric_checker.cc"],
+    hdrs = ["metric_checker.h"],
+    deps = [
+        ":run",
+        "//framework:require",
+        "//framework/metrics:metric",
+    ],
+)
+
+lockstep_test(
+    name = "metric_checker_test",
+    deps = [":metric_checker"],
+)

@@ -1,0 +1,43 @@
+// One state of a metric, and how its values from several ranks are combined.
+#pragma once
+
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "lockstep/framework/collectives/communicator.h"
+#include "lockstep/framework/metrics/reduction.h"
+
+namespace lockstep::internal {
+
+/// A tensor state's one tensor, or a list state's items.
+using StateValue = std::vector<at::Tensor>;
+
+struct MetricState {
+  std::string name;
+  std::variant<Reduce, CustomReduction> reduction;
+  at::Tensor initial;  ///< Undefined for a list. Never changed in place.
+  bool persistent = false;
+  StateValue value;
+
+  bool is_list() const { return !initial.defined(); }
+  bool reduces_by(Reduce how) const;
+  StateValue fresh(at::Device device) const;
+  /// The value in as few tensors as its reduction allows.
+  StateValue compact() const;
+  /// What these values of several ranks reduce to. A tensor state's result shares no memory.
+  StateValue reduce(std::span<const StateValue> of_each_rank) const;
+};
+
+/// Joins along the first dimension. Scalars count as one row, and tensors without rows as none,
+/// whatever their dtype and shape. `name` is the state's, for errors.
+at::Tensor concatenate(const std::string& name, const std::vector<at::Tensor>& tensors);
+
+/// What each state reduces to over all ranks, in at most four collectives. The results may be on
+/// any device.
+std::vector<StateValue> reduce_across(const Communicator& ranks,
+                                      std::span<const MetricState* const> states,
+                                      std::string_view purpose, CallSite site);
+
+}  // namespace lockstep::internal
