@@ -22,3 +22,10 @@ lockstep_library(
     visibility = ["//:__subpackages__"],
     deps = [":errors"],
 )
+
+# What a training program links.
+lockstep_library(
+    name = "framework",
+    hdrs = ["lockstep.h"],
+    deps = ["//framework/trainer"],
+)

@@ -9,6 +9,12 @@
 
 namespace lockstep {
 
+/// The device on which this process keeps its module.
+inline c10::Device root_device_of(const Plan& plan) {
+  if (plan.own_gpus.empty()) return c10::kCPU;
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(plan.own_gpus.front())};
+}
+
 class Accelerator {
  public:
   virtual ~Accelerator() = default;

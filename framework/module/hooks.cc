@@ -19,7 +19,7 @@ void Hooks::log(const std::string& name, const at::Tensor& value, const LogOptio
   if (job().phase() == Phase::kPredict) {
     throw MisconfigurationError("\"" + name + "\" is logged in predict, which keeps no logs.");
   }
-  job().logs().log(name, value, options, job().communicator(), site);
+  job().logs().log(name, value, options, job().data_communicator(), site);
 }
 
 void Hooks::log(const std::string& name, double value, const LogOptions& options,

@@ -35,6 +35,7 @@ struct Progress {
   int64_t samples = 0;        ///< Of this epoch, on all ranks together.
   int64_t validations = 0;
   bool validation_due = false;
+  bool data_finished = false;  ///< The last training batch of this epoch has run.
   /// Whether the epoch has run to its end. In on_train_epoch_end it is known only to callbacks that
   /// run after the module.
   bool epoch_finished = false;
@@ -54,6 +55,8 @@ class Job {
 
   /// Works from the setup hook on.
   virtual const Communicator& communicator() const = 0;
+  /// The ranks among which the data is divided: all, unless several work on the same batch.
+  virtual const Communicator& data_communicator() const = 0;
   /// This rank's root device.
   virtual at::Device device() const = 0;
 
@@ -71,6 +74,10 @@ class Job {
   virtual std::optional<int64_t> num_batches() const = 0;
   /// Whether this `fit` has validation data.
   virtual bool validates() const = 0;
+  /// Whether `fit` is validating, with more of the epoch to train afterwards.
+  bool validating_mid_epoch() const {
+    return stage() == Stage::kFit && phase() == Phase::kValidate && !progress().data_finished;
+  }
 
   /// The last value of each key. Reading starts no collective, but waits for the device.
   virtual LoggedValues callback_metrics() const = 0;

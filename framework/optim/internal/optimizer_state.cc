@@ -183,4 +183,8 @@ void load_optimizer_state(optim::Optimizer& optimizer, const State& state) {
   }
 }
 
+void follow_parameters(optim::Optimizer& optimizer) {
+  load_optimizer_state(optimizer, optimizer_state(optimizer));
+}
+
 }  // namespace lockstep::internal

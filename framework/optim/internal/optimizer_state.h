@@ -21,4 +21,7 @@ void check_optimizer_state(const torch::optim::Optimizer& optimizer, const State
 /// Copies each tensor to its parameter's device and dtype.
 void load_optimizer_state(torch::optim::Optimizer& optimizer, const State& state);
 
+/// Moves the state to the devices on which its parameters now are.
+void follow_parameters(torch::optim::Optimizer& optimizer);
+
 }  // namespace lockstep::internal

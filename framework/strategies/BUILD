@@ -1,0 +1,24 @@
+load("//tools/build:defs.bzl", "lockstep_library")
+
+lockstep_library(
+    name = "strategies",
+    srcs = glob(
+        [
+            "*.cc",
+            "internal/*.cc",
+        ],
+        exclude = ["*_test.cc"],
+    ),
+    hdrs = glob([
+        "*.h",
+        "internal/*.h",
+    ]),
+    visibility = ["//visibility:public"],
+    deps = [
+        "//framework:require",
+        "//framework/accelerators",
+        "//framework/checkpoint",
+        "//framework/module",
+        "//framework/text",
+    ],
+)

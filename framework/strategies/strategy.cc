@@ -1,0 +1,95 @@
+#include "lockstep/framework/strategies/strategy.h"
+
+#include "lockstep/framework/accelerators/accelerator.h"
+#include "lockstep/framework/checkpoint/weights.h"
+#include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/host.h"
+#include "lockstep/framework/optim/clipping.h"
+#include "lockstep/framework/optim/internal/optimizer_state.h"
+
+namespace lockstep {
+
+std::string Strategy::backend(const Plan& plan) const {
+  const Replication replication = plan.strategy.replication;
+  if (replication == Replication::kNone || replication == Replication::kInProcess) return {};
+  if (!options_.backend.empty()) return options_.backend;
+  return plan.accelerator == AcceleratorKind::kGpu ? "nccl" : "gloo";
+}
+
+void Strategy::connect(const Plan& plan) {
+  ProcessGroupPtr group;
+  if (const std::string name = backend(plan); !name.empty()) {
+    if (name == "nccl" && plan.accelerator == AcceleratorKind::kCpu) {
+      throw MisconfigurationError(
+          "backend=nccl needs GPUs, but the job runs on the CPU. Use gloo.");
+    }
+    const Placement& placement = plan.placement;
+    group = current_host().init_process_group({.backend = name,
+                                               .rank = placement.rank,
+                                               .world_size = placement.world_size,
+                                               .main_address = placement.main_address,
+                                               .main_port = placement.main_port,
+                                               .timeout = options_.timeout});
+  }
+  ranks_ = Communicator(std::move(group), root_device_of(plan));
+}
+
+void Strategy::adopt(Module& module) {
+  module_ = &module;
+  module.zero_grad();
+}
+
+void Strategy::place(Module& module) {
+  adopt(module);
+  module.to(root_device());
+}
+
+void Strategy::wrap(const Optimizers& optimizers, CallSite /*site*/) {
+  optimizers_ = optimizers.optimizers();
+  wrapped_ = true;
+}
+
+void Strategy::release(bool /*failed*/) {
+  wrapped_ = false;
+  module_->zero_grad();
+  module_->to(at::kCPU);
+  for (const OptimizerPtr& optimizer : std::exchange(optimizers_, {})) {
+    if (root_device().is_cuda()) internal::follow_parameters(*optimizer);
+  }
+}
+
+at::Tensor Strategy::training_step(const Batch& batch, int64_t index) {
+  return module_->training_step(batch, index);
+}
+
+void Strategy::backward(const at::Tensor& loss, const BackwardOptions& options, CallSite /*site*/) {
+  if (!loss.defined()) return;
+  if (!loss.requires_grad()) {
+    throw Error("The loss depends on no parameter. To skip a batch, return an undefined tensor.");
+  }
+  loss.backward({}, options.retain_graph);
+}
+
+at::Tensor Strategy::gradient_norm(const torch::optim::Optimizer& optimizer) {
+  return squared_gradient_norm(parameters_of(optimizer)).sqrt();
+}
+
+void Strategy::optimizer_step(torch::optim::Optimizer& optimizer) { optimizer.step(); }
+
+Batch Strategy::evaluation_step(const Step& step, const Batch& batch) {
+  return step(*module_, batch);
+}
+
+State Strategy::weights() { return state_dict(*module_); }
+
+void Strategy::load_weights(const State& weights) { load_state_dict(*module_, weights); }
+
+State Strategy::optimizer_state(const torch::optim::Optimizer& optimizer) {
+  return internal::optimizer_state(optimizer);
+}
+
+void Strategy::load_optimizer_state(torch::optim::Optimizer& optimizer, const State& state) {
+  internal::load_optimizer_state(optimizer, state);
+}
+
+}  // namespace lockstep

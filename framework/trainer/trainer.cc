@@ -1,0 +1,111 @@
+#include "lockstep/framework/trainer/trainer.h"
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/errors.h"
+#include "lockstep/framework/trainer/internal/checkpoint_paths.h"
+#include "lockstep/framework/trainer/internal/checkpoints.h"
+#include "lockstep/framework/trainer/internal/evaluation.h"
+#include "lockstep/framework/trainer/internal/fit_loop.h"
+#include "lockstep/framework/trainer/internal/settings.h"
+
+namespace lockstep {
+namespace {
+
+using internal::RunningJob;
+
+/// Loads the weights, if any are named, and returns the loaders to use.
+DataLoaders prepare(RunningJob& job, const DataLoaders& given, DataLoaders (Module::*own)(),
+                    std::string_view method, const std::filesystem::path& ckpt_path) {
+  if (!ckpt_path.empty()) {
+    internal::load_weights(job, internal::checkpoint_to_evaluate(job, ckpt_path));
+  }
+  DataLoaders loaders = given.empty() ? (job.module().*own)() : given;
+  if (loaders.empty()) {
+    throw MisconfigurationError(
+        fmt::format("There is no data. Give the Trainer a loader, or override {}.", method));
+  }
+  return loaders;
+}
+
+}  // namespace
+
+Trainer::Trainer(TrainerOptions options) : job_(std::make_unique<RunningJob>(std::move(options))) {}
+Trainer::Trainer(Trainer&&) noexcept = default;
+Trainer& Trainer::operator=(Trainer&&) noexcept = default;
+Trainer::~Trainer() = default;
+
+void Trainer::fit(Module& module, const FitOptions& options, CallSite site) {
+  job_->run(module, Stage::kFit, [&] { internal::fit(*job_, options, site); });
+}
+
+void Trainer::fit(Module& module, DataLoader train, DataLoaders validation, CallSite site) {
+  fit(module, {.train_dataloader = std::move(train), .val_dataloaders = std::move(validation)},
+      site);
+}
+
+LoggedValues Trainer::validate(Module& module, const DataLoaders& loaders,
+                               const std::filesystem::path& ckpt_path) {
+  LoggedValues values;
+  job_->run(module, Stage::kValidate, [&] {
+    values = internal::evaluate(
+        *job_, prepare(*job_, loaders, &Module::val_dataloader, "val_dataloader", ckpt_path),
+        Phase::kValidate);
+  });
+  return values;
+}
+
+LoggedValues Trainer::test(Module& module, const DataLoaders& loaders,
+                           const std::filesystem::path& ckpt_path) {
+  LoggedValues values;
+  job_->run(module, Stage::kTest, [&] {
+    values = internal::evaluate(
+        *job_, prepare(*job_, loaders, &Module::test_dataloader, "test_dataloader", ckpt_path),
+        Phase::kTest);
+  });
+  return values;
+}
+
+Batch Trainer::predict(Module& module, const DataLoader& loader,
+                       const std::filesystem::path& ckpt_path) {
+  return predict(module, DataLoaders(loader), ckpt_path).front();
+}
+
+std::vector<Batch> Trainer::predict(Module& module, const DataLoaders& loaders,
+                                    const std::filesystem::path& ckpt_path) {
+  std::vector<Batch> results;
+  job_->run(module, Stage::kPredict, [&] {
+    results = internal::predict(*job_, prepare(*job_, loaders, &Module::predict_dataloader,
+                                               "predict_dataloader", ckpt_path));
+  });
+  return results;
+}
+
+void Trainer::save_checkpoint(const std::filesystem::path& path, CallSite site) {
+  job_->save_checkpoint(path, site);
+}
+
+std::filesystem::path Trainer::save_hpc_snapshot(CallSite site) {
+  std::filesystem::path path = internal::hpc_snapshot_path(*job_);
+  save_checkpoint(path, site);
+  return path;
+}
+
+const Plan& Trainer::plan() const { return job_->plan(); }
+Accelerator& Trainer::accelerator() const { return *job_->accelerator; }
+Strategy& Trainer::strategy() const { return *job_->strategy; }
+Precision& Trainer::precision() const { return *job_->precision; }
+int64_t Trainer::current_epoch() const { return job_->current_epoch(); }
+int64_t Trainer::global_step() const { return job_->global_step(); }
+const Optimizers& Trainer::optimizers() const { return job_->optimizers(); }
+LoggedValues Trainer::callback_metrics() const { return job_->callback_metrics(); }
+LoggedValues Trainer::progress_bar_metrics() const { return job_->progress_bar_metrics(); }
+const std::filesystem::path& Trainer::log_dir() const { return job_->log_dir(); }
+const std::vector<CallbackPtr>& Trainer::callbacks() const { return job_->options.callbacks; }
+
+std::shared_ptr<ModelCheckpoint> Trainer::checkpoint_callback() const {
+  const auto found = internal::callbacks_of_type<ModelCheckpoint>(job_->options);
+  return found.empty() ? nullptr : found.front();
+}
+
+}  // namespace lockstep
