@@ -69,3 +69,13 @@ lockstep_test(
     name = "metric_checker_test",
     deps = [":metric_checker"],
 )
+
+lockstep_library(
+    name = "events",
+    srcs = ["events.cc"],
+    hdrs = ["events.h"],
+    deps = [
+        ":run",
+        "//framework/callbacks",
+    ],
+)

@@ -19,6 +19,9 @@ using lockstep::internal::require;
 
 constexpr int kMaxGpusPerNode = 64;
 
+// One job runs at a time.
+int restarts_so_far = 0;
+
 std::vector<std::string> host_names(const Nodes& nodes) {
   std::vector<std::string> names;
   if (!nodes.host_list.empty()) names = expand_host_list(nodes.host_list);
@@ -49,6 +52,7 @@ Cluster make_cluster(const RunOptions& options) {
 }
 
 Report attempt(const RunOptions& options, int restart_count, const std::function<void()>& program) {
+  restarts_so_far = restart_count;
   Cluster cluster;
   Launch processes;
   try {
@@ -82,13 +86,15 @@ void continue_from(const Report& earlier, Report& report) {
 
 }  // namespace
 
+int restart_count() { return restarts_so_far; }
+
 Report run(RunOptions options, const std::function<void()>& program) {
   std::optional<ScratchFolder> scratch;
   if (options.working_directory.empty()) options.working_directory = scratch.emplace().path();
   Report report = attempt(options, 0, program);
   while (report.restarts < options.restarts && report.outcome != Outcome::kCompleted &&
          report.outcome != Outcome::kMisconfigured) {
-    if (const auto change = std::exchange(options.after_restart, nullptr)) change(options);
+    if (const auto change = options.after_restart) change(options);
     Report next = attempt(options, report.restarts + 1, program);
     continue_from(report, next);
     report = std::move(next);

@@ -50,7 +50,7 @@ struct RunOptions {
   Launcher launcher;
   /// How often a job that has failed or been requeued is started again, in the same folder.
   int restarts = 0;
-  /// Changes the options for the attempts after the first.
+  /// Called before each restart, and may change the options.
   std::function<void(RunOptions&)> after_restart;
   /// Decides the schedule, and the first seed of each process's generators.
   uint64_t seed = 0;
@@ -66,5 +66,8 @@ inline constexpr int kMaxNodes = 65536;
 /// Calls `program` once for each process, on a thread of its own. Whatever goes wrong in the job,
 /// and a launcher's refusal too, is in the report and is not thrown.
 Report run(RunOptions options, const std::function<void()>& program);
+
+/// For the program: how often its job has been restarted.
+int restart_count();
 
 }  // namespace lockstep::test

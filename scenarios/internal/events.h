@@ -1,0 +1,15 @@
+// The `events` section of a scenario, as the events of testing/events.h.
+#pragma once
+
+#include <vector>
+
+#include "lockstep/scenarios/internal/document.h"
+#include "lockstep/testing/events.h"
+
+namespace lockstep::test::internal {
+
+/// Throws ScenarioError for an event that lacks a key, or names a signal or device that there
+/// cannot be.
+std::vector<Event> read_events(const Document& document);
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,28 @@
+// The module that a scenario's `model` section describes.
+#pragma once
+
+#include "lockstep/scenarios/internal/document.h"
+#include "lockstep/scenarios/registry.h"
+
+namespace lockstep::test::internal {
+
+/// Of the module, and of all its copies in a job together.
+inline constexpr int64_t kMaxParameters = 250'000'000;
+inline constexpr int64_t kMaxParametersOfAllRanks = 1'000'000'000;
+
+/// What stands before "0.weight" in the module's own names.
+inline constexpr std::string_view kLayersPrefix = "layers.";
+
+struct ModelFacts {
+  DataShape shape;
+  int64_t parameters = 0;  ///< 0 for a registered module.
+};
+
+/// Throws ScenarioError if the layers or the weights do not fit together.
+ModelFacts check_model(const Document& document);
+
+/// Draws its initial weights from the default generator. With `in_double`, given ones keep all
+/// their digits.
+std::shared_ptr<Module> make_model(const Document& document, bool in_double);
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,153 @@
+#include "lockstep/scenarios/scenario.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/data/seed.h"
+#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/trainer/trainer.h"
+#include "lockstep/scenarios/internal/data.h"
+#include "lockstep/scenarios/internal/events.h"
+#include "lockstep/scenarios/internal/fields.h"
+#include "lockstep/scenarios/internal/model.h"
+#include "lockstep/scenarios/internal/options.h"
+#include "lockstep/scenarios/internal/report_json.h"
+
+namespace lockstep::test {
+namespace {
+
+namespace fs = std::filesystem;
+using internal::Document;
+using internal::Json;
+
+// One byte past the limit is enough to refuse a file, however long it goes on.
+std::string read_text(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text(internal::kMaxScenarioBytes + 1, '\0');
+  if (file) file.read(text.data(), std::ssize(text));
+  if (!file.is_open() || file.bad()) {
+    throw ScenarioError(path.string(), 0, fmt::format("cannot be read: {}.", std::strerror(errno)));
+  }
+  text.resize(file.gcount());
+  return text;
+}
+
+/// What every process of the job runs.
+void train(const Document& document, const Json& setup, const internal::ModelFacts& facts,
+           const internal::ScenarioData& data, const Events& events) {
+  if (!document.errors_for_job.empty())
+    throw MisconfigurationError(document.errors_for_job.front());
+  seed_everything(document.root.value("job_seed", uint64_t{0}));
+  TrainerOptions options = internal::trainer_options(setup);
+  if (document.root.contains("events")) options.callbacks.push_back(events.callback());
+  Trainer trainer(std::move(options));
+  if (facts.parameters * trainer.world_size() > internal::kMaxParametersOfAllRanks) {
+    throw MisconfigurationError(fmt::format(
+        "{} ranks with {} parameters each are more than the {} that a scenario may hold.",
+        trainer.world_size(), facts.parameters, internal::kMaxParametersOfAllRanks));
+  }
+
+  const bool in_double = trainer.plan().precision == PrecisionKind::kFloat64;
+  const std::shared_ptr<Module> model = internal::make_model(document, in_double);
+  const bool own_data = !document.root.contains("data") && model->train_dataloader();
+  FitOptions fit{.ckpt_path = "last"};
+  if (!own_data) fit.train_dataloader = data.loader("train", in_double);
+  if (auto validation = data.loader("val", in_double)) fit.val_dataloaders = *validation;
+  trainer.fit(*model, fit);
+
+  DataLoaders tests = own_data ? model->test_dataloader() : DataLoaders();
+  if (auto test = data.loader("test", in_double)) tests = *test;
+  if (!tests.empty()) trainer.test(*model, tests);
+}
+
+}  // namespace
+
+Scenario parse_scenario(const std::string& text, const std::string& file) {
+  if (std::ssize(text) > internal::kMaxScenarioBytes) {
+    throw ScenarioError(file, 0,
+                        fmt::format("is larger than {} MiB, the limit for a scenario.",
+                                    internal::kMaxScenarioBytes >> 20));
+  }
+  const auto document = std::make_shared<const Document>(
+      internal::read_document(text, file, internal::scenario_schema()));
+  internal::check_setup(*document);
+  internal::check_data(*document, internal::check_model(*document).shape);
+  internal::read_events(*document);
+  return {document->root.value("name", fs::path(file).stem().string()), file, document};
+}
+
+Scenario read_scenario(const fs::path& path) {
+  return parse_scenario(read_text(path), path.string());
+}
+
+std::vector<fs::path> find_scenarios(const fs::path& path) {
+  std::error_code ignored;
+  if (!fs::is_directory(path, ignored)) return {path};
+  std::vector<fs::path> files;
+  try {
+    for (auto entry = fs::recursive_directory_iterator(path); entry != fs::end(entry); ++entry) {
+      const std::string extension =
+          lockstep::internal::lower_case(entry->path().extension().string());
+      if (entry->path().filename().string().starts_with('.')) {
+        entry.disable_recursion_pending();
+      } else if ((extension == ".yaml" || extension == ".yml" || extension == ".json") &&
+                 !entry->is_directory() && !internal::is_manifest(read_text(*entry))) {
+        files.push_back(*entry);
+      }
+    }
+  } catch (const fs::filesystem_error& error) {
+    throw ScenarioError(path.string(), 0,
+                        fmt::format("cannot be read: {}.", error.code().message()));
+  }
+  if (files.empty()) throw ScenarioError(path.string(), 0, "holds no .yaml, .yml or .json file.");
+  std::ranges::sort(files);
+  return files;
+}
+
+ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& options) {
+  const Document& document = *scenario.document;
+  const internal::ModelFacts facts = internal::check_model(document);
+  const internal::ScenarioData data(document, facts.shape);
+  const Events events(internal::read_events(document));
+  Json setup = internal::setup_of(document, /*restarted=*/false);
+
+  RunOptions run_options{.seed = options.seed.value_or(document.root.value("seed", uint64_t{0}))};
+  internal::apply_setup(setup, document, run_options);
+  run_options.after_restart = [&](RunOptions& next) {
+    setup = internal::setup_of(document, /*restarted=*/true);
+    internal::apply_setup(setup, document, next);
+  };
+  ScenarioResult result{scenario.name, scenario.file,
+                        run(run_options, [&] { train(document, setup, facts, data, events); })};
+  for (auto& [name, tensor] : result.report.weights) {
+    if (facts.parameters > 0) name.erase(0, internal::kLayersPrefix.size());
+  }
+  const Json& expect = internal::section(document.root, "expect");
+  result.unmet =
+      internal::find_unmet(expect, internal::report_json(result, expect.contains("weights")));
+  return result;
+}
+
+std::ostream& operator<<(std::ostream& out, const ScenarioResult& result) {
+  out << fmt::format("{} ({})\n", result.name, result.file) << result.report;
+  for (const std::string& unmet : result.unmet) out << "not as expected: " << unmet << '\n';
+  return out;
+}
+
+std::string to_json(const std::vector<ScenarioResult>& results, bool with_weights) {
+  Json reports = Json::array();
+  for (const ScenarioResult& result : results) {
+    reports.push_back(internal::report_json(result, with_weights));
+  }
+  return internal::to_text(reports, 2) + "\n";
+}
+
+std::string scenario_json_schema() {
+  return internal::to_text(internal::scenario_schema(), 2) + "\n";
+}
+
+}  // namespace lockstep::test

@@ -1,0 +1,62 @@
+// Reads and runs scenario files. docs/scenarios.md has the format.
+//
+//   const ScenarioResult result = run_scenario(read_scenario("uneven_batches.yaml"));
+//   EXPECT_TRUE(result.passed()) << result;
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "lockstep/mocks/report/report.h"
+#include "lockstep/scenarios/scenario_error.h"
+
+namespace lockstep::test {
+
+namespace internal {
+struct Document;
+}
+
+/// A file that has been checked. Cheap to copy.
+struct Scenario {
+  std::string name;
+  std::string file;
+  std::shared_ptr<const internal::Document> document;
+};
+
+/// These throw ScenarioError, with file, line and cause.
+Scenario read_scenario(const std::filesystem::path& path);
+Scenario parse_scenario(const std::string& text, const std::string& file = "scenario.yaml");
+
+/// `path` if it is a file. Otherwise the YAML and JSON files in and below it, sorted, without
+/// Kubernetes manifests and hidden files. Throws ScenarioError if there are none.
+std::vector<std::filesystem::path> find_scenarios(const std::filesystem::path& path);
+
+struct ScenarioOptions {
+  std::optional<uint64_t> seed;  ///< By default the file's.
+};
+
+struct ScenarioResult {
+  std::string name;
+  std::string file;
+  Report report;
+  std::vector<std::string> unmet;  ///< What `expect` asked for and did not get.
+
+  bool passed() const { return unmet.empty(); }
+};
+
+ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& options = {});
+
+/// For a person: the table of ranks, the verdict, and what was not as expected.
+std::ostream& operator<<(std::ostream& out, const ScenarioResult& result);
+
+/// The report: a JSON array with an object for each result.
+std::string to_json(const std::vector<ScenarioResult>& results, bool with_weights = false);
+
+/// The JSON Schema of scenario files.
+std::string scenario_json_schema();
+
+}  // namespace lockstep::test

@@ -1,0 +1,51 @@
+// The lockstep command's arguments. What each subcommand does is in a file of its own.
+
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+
+#include <CLI/CLI.hpp>
+
+#include "lockstep/tools/run_command.h"
+
+namespace lockstep::tools {
+namespace {
+
+void add_run(CLI::App& app, int& status) {
+  const auto arguments = std::make_shared<RunArguments>();
+  CLI::App* run = app.add_subcommand("run", "Run scenario files, or every scenario under a folder");
+  run->add_option("PATH", arguments->paths, "Files and folders")->required();
+  run->add_option("--seed", arguments->seed, "The simulator's seed, in place of each file's")
+      ->check(CLI::NonNegativeNumber);
+  run->add_flag("--json", arguments->json, "Print the report as JSON, and nothing else");
+  run->add_flag("--weights", arguments->weights, "Report the final weights too");
+  run->callback([arguments, &status] { status = run_command(*arguments); });
+}
+
+int dispatch(int count, char** arguments) {
+  CLI::App app("Runs distributed training jobs on a simulated cluster, and says what went wrong.",
+               "lockstep");
+  app.require_subcommand(1);
+  int status = kAsExpected;
+  add_run(app, status);
+  app.add_subcommand("schema", "Print the JSON Schema of scenario files, for editors")
+      ->callback([&status] { status = schema_command(); });
+  try {
+    // `bazel run` starts the program elsewhere, but paths are meant from where the user stands.
+    if (const char* folder = std::getenv("BUILD_WORKING_DIRECTORY")) {
+      std::filesystem::current_path(folder);
+    }
+    app.parse(count, arguments);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? kAsExpected : kBadUsage;
+  } catch (const std::exception& error) {
+    std::cerr << "lockstep: " << error.what() << '\n';
+    return kBadUsage;
+  }
+  return status;
+}
+
+}  // namespace
+}  // namespace lockstep::tools
+
+int main(int count, char** arguments) { return lockstep::tools::dispatch(count, arguments); }

@@ -1,0 +1,25 @@
+// `lockstep run` and `lockstep schema`. Each returns the exit status.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep::tools {
+
+inline constexpr int kAsExpected = 0;
+inline constexpr int kNotAsExpected = 1;
+inline constexpr int kBadUsage = 2;
+
+struct RunArguments {
+  std::vector<std::string> paths;
+  std::optional<uint64_t> seed;
+  bool json = false;
+  bool weights = false;
+};
+
+int run_command(const RunArguments& arguments);
+int schema_command();
+
+}  // namespace lockstep::tools
