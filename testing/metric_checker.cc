@@ -32,6 +32,7 @@ std::vector<Samples> cut(const Samples& samples, size_t pieces, std::mt19937_64&
   while (ends.size() < pieces) ends.push_back(random() % (samples.size() + 1));
   std::ranges::sort(ends);
   std::vector<Samples> result;
+  result.reserve(pieces);
   size_t begin = 0;
   for (const size_t end : ends) {
     result.emplace_back(samples.begin() + std::exchange(begin, end), samples.begin() + end);
@@ -88,7 +89,7 @@ std::string show(const at::Tensor& tensor) {
   constexpr int64_t kMostShown = 8;
   if (!tensor.defined()) return "an undefined tensor";
   const at::Tensor numbers = tensor.to(at::kDouble).flatten().slice(0, 0, kMostShown).contiguous();
-  const std::string text = fmt::format(
+  std::string text = fmt::format(
       "{:.9g}", fmt::join(std::span(numbers.data_ptr<double>(), numbers.numel()), ", "));
   if (tensor.dim() == 0) return text;
   return fmt::format("[{}{}] of shape {}", text, tensor.numel() > kMostShown ? ", ..." : "",

@@ -67,6 +67,17 @@ TEST(MetricChecker, ShrinksAMeanOfMeansToThreeSamplesOnTwoRanks) {
   }
 }
 
+TEST(MetricChecker, ShowsTheSplitAndBothValues) {
+  const MetricCheck result =
+      check_metric(SampleMean(Mistake::kMeanOfRanks), {torch::tensor({1.0, 2.0, 6.0})},
+                   [](const auto& data) { return data[0].mean(); });
+  EXPECT_EQ(result.message,
+            "The metric depends on how its data is split (seed 0):\n"
+            "  rank 0  samples [0]\n"
+            "  rank 1  samples [1, 2]\n"
+            "Rank 0 computes 2.5, but the reference gives 3.");
+}
+
 TEST(MetricChecker, ShrinksAMeanOfBatchesToOneRank) {
   EXPECT_THAT(check(Mistake::kMeanOfBatches).smallest,
               ElementsAre(UnorderedElementsAre(SizeIs(1), SizeIs(2))));

@@ -38,7 +38,7 @@ class State {
         list.push_back(item);
       }
     }
-    set(key, c10::IValue(std::move(list)));
+    set(key, c10::IValue(list));
   }
 
   bool contains(const std::string& key) const { return entries_.contains(key); }

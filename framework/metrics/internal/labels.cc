@@ -59,7 +59,7 @@ std::string describe(const at::Tensor& tensor) {
   return fmt::format("{}{}", c10::getDtypeNames(tensor.scalar_type()).first, tensor.sizes().vec());
 }
 
-const ClassificationOptions& checked(const ClassificationOptions& options) {
+ClassificationOptions checked(const ClassificationOptions& options) {
   if (options.num_classes && options.num_labels) {
     throw MisconfigurationError(
         "num_classes and num_labels are both set. Set num_classes if a sample has one class, and "

@@ -11,7 +11,7 @@
 namespace lockstep::internal {
 
 /// Returns `options`, or throws MisconfigurationError.
-const metrics::ClassificationOptions& checked(const metrics::ClassificationOptions& options);
+metrics::ClassificationOptions checked(const metrics::ClassificationOptions& options);
 
 struct Labels {
   at::Tensor values;  ///< int64, each in range, even where it is ignored.

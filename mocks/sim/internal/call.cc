@@ -6,7 +6,7 @@ namespace {
 using Tensors = CallBackend::Tensors;
 using WorkPtr = CallBackend::WorkPtr;
 
-const Tensors& one(const Tensors& tensors) {
+Tensors one(const Tensors& tensors) {
   TORCH_CHECK_VALUE(tensors.size() == 1, "Expected one tensor from each rank, but got ",
                     tensors.size(), ".");
   return tensors;
@@ -35,7 +35,7 @@ int CallBackend::checked_rank(int64_t rank) const {
 Tensors CallBackend::one_per_rank(const TensorLists& lists, const Tensors& like) const {
   TORCH_CHECK_VALUE(lists.size() == 1 && std::ssize(lists[0]) == size_,
                     "Expected a list with a tensor for each of ", size_, " ranks.");
-  const at::Tensor& share = one(like).front();
+  const at::Tensor share = one(like).front();
   for (const at::Tensor& each : lists[0]) {
     TORCH_CHECK_VALUE(each.sizes() == share.sizes() && each.dtype() == share.dtype(),
                       "Expected every tensor in the list to be ", share.dtype(), share.sizes(),
