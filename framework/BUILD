@@ -27,5 +27,8 @@ lockstep_library(
 lockstep_library(
     name = "framework",
     hdrs = ["lockstep.h"],
-    deps = ["//framework/trainer"],
+    deps = [
+        "//framework/metrics",
+        "//framework/trainer",
+    ],
 )

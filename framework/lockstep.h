@@ -14,6 +14,7 @@
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/loggers/csv_logger.h"
+#include "lockstep/framework/metrics/metrics.h"
 #include "lockstep/framework/module/sequential.h"
 #include "lockstep/framework/optim/schedulers.h"
 #include "lockstep/framework/strategies/ddp_strategy.h"

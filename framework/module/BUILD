@@ -5,6 +5,7 @@ lockstep_library(
     srcs = [
         "hooks.cc",
         "internal/log_book.cc",
+        "internal/metric_log.cc",
         "internal/tally.cc",
         "module.cc",
         "monitor.cc",
@@ -12,6 +13,7 @@ lockstep_library(
     hdrs = [
         "hooks.h",
         "internal/log_book.h",
+        "internal/metric_log.h",
         "internal/tally.h",
         "job.h",
         "log_options.h",
@@ -25,6 +27,7 @@ lockstep_library(
         "//framework/collectives",
         "//framework/data",
         "//framework/host",
+        "//framework/metrics:metric",
         "//framework/optim",
         "//framework/plan",
         "//framework/state",

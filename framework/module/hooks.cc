@@ -4,8 +4,18 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/module/internal/log_book.h"
+#include "lockstep/framework/module/module.h"
 
 namespace lockstep {
+namespace {
+
+void refuse_in_predict(const Job& job, const std::string& name) {
+  if (job.phase() == Phase::kPredict) {
+    throw MisconfigurationError("\"" + name + "\" is logged in predict, which keeps no logs.");
+  }
+}
+
+}  // namespace
 
 Job& Hooks::job() const {
   if (job_ == nullptr) {
@@ -16,15 +26,21 @@ Job& Hooks::job() const {
 
 void Hooks::log(const std::string& name, const at::Tensor& value, const LogOptions& options,
                 CallSite site) const {
-  if (job().phase() == Phase::kPredict) {
-    throw MisconfigurationError("\"" + name + "\" is logged in predict, which keeps no logs.");
-  }
+  refuse_in_predict(job(), name);
   job().logs().log(name, value, options, job().data_communicator(), site);
 }
 
 void Hooks::log(const std::string& name, double value, const LogOptions& options,
                 CallSite site) const {
   log(name, at::scalar_tensor(value, at::kDouble), options, site);
+}
+
+void Hooks::log(const std::string& name, const Accumulator& metric,
+                const LogOptions& options) const {
+  refuse_in_predict(job(), name);
+  internal::LogBook& logs = job().logs();
+  logs.metrics.add(job().module(), metric, {logs.context.evaluating, name, logs.context.key_suffix},
+                   options);
 }
 
 }  // namespace lockstep

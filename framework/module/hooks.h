@@ -13,6 +13,8 @@
 
 namespace lockstep {
 
+class Accumulator;
+
 namespace internal {
 class Attachment;
 }
@@ -29,6 +31,10 @@ class Hooks {
            CallSite site = std::source_location::current()) const;
   void log(const std::string& name, double value, const LogOptions& options = {},
            CallSite site = std::source_location::current()) const;
+  /// Logs a metric that is registered in the module: it is computed over all ranks at the end of
+  /// the epoch, and then reset. A collection's keys are `name` followed by its members' names.
+  void log(const std::string& name, const Accumulator& metric,
+           const LogOptions& options = {}) const;
 
   virtual void setup(Stage /*stage*/) {}
   virtual void teardown(Stage /*stage*/) {}

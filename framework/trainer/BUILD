@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 lockstep_library(
     name = "trainer",
@@ -20,5 +20,14 @@ lockstep_library(
         "//framework/plan:resolve",
         "//framework/precision",
         "//framework/strategies",
+    ],
+)
+
+lockstep_test(
+    name = "logged_metrics_test",
+    deps = [
+        "//framework",
+        "//testing:matchers",
+        "//testing:run",
     ],
 )

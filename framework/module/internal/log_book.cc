@@ -70,12 +70,18 @@ void LogBook::publish(const std::string& key, const at::Tensor& value, const Tre
   }
 }
 
-LoggedValues LogBook::finish_epoch(const Communicator& ranks) {
+LoggedValues LogBook::finish_epoch(const torch::nn::Module& module, const Communicator& ranks) {
   LoggedValues values;
   const Tally tally = std::exchange(context.evaluating ? evaluation : training, {});
-  for (const auto& [key, value, treatment] : tally.reduce(ranks)) {
+  std::vector<Tally::Result> results = tally.reduce(ranks);
+  std::ranges::move(metrics.compute(module, context.evaluating, ranks),
+                    std::back_inserter(results));
+  for (const auto& [key, value, treatment] : results) {
+    if (!values.emplace(key, value).second) {
+      throw MisconfigurationError(fmt::format(
+          "\"{}\" is logged both as a metric and as a number, or by two metrics.", key));
+    }
     publish(key, at::scalar_tensor(value, at::kDouble), treatment, /*per_step=*/false);
-    values[key] = value;
   }
   return values;
 }

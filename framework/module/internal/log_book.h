@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "lockstep/framework/module/internal/metric_log.h"
 #include "lockstep/framework/module/internal/tally.h"
 
 namespace lockstep::internal {
@@ -29,7 +30,8 @@ class LogBook {
            const Communicator& ranks, CallSite site);
 
   /// Reduces and publishes what the current loop has logged per epoch, and starts it afresh.
-  LoggedValues finish_epoch(const Communicator& ranks);
+  /// Metric objects keep their states, for the epoch-end hooks, until `metrics` resets them.
+  LoggedValues finish_epoch(const torch::nn::Module& module, const Communicator& ranks);
 
   std::optional<Reading> read(const std::string& key) const;
   LoggedValues all() const;
@@ -45,6 +47,7 @@ class LogBook {
   LogContext context;
   Tally training;
   Tally evaluation;
+  MetricLog metrics;
 
  private:
   struct Latest {

@@ -45,6 +45,7 @@ State state_of_rank(const RunningJob& job) {
   state.set("generators", save_generators(job.plan().own_gpus));
   state.set("logged", job.log_book.state_dict());
   state.set("epoch_totals", job.log_book.training.state_dict());
+  state.set("metrics", job.log_book.metrics.state_dict(job.module()));
   return state;
 }
 
@@ -176,12 +177,15 @@ void Resume::restore_the_rest() {
     // Each old shard's totals go to exactly one new one.
     const Communicator& shards = job_.data_communicator();
     std::set<int64_t> taken;
+    std::vector<State> metrics;
     for (const State& rank : ranks_) {
       const auto shard = rank.get<int64_t>("data_rank");
       if (shard % shards.world_size() == shards.rank() && taken.insert(shard).second) {
         job_.log_book.training.merge(rank.get<State>("epoch_totals"));
+        metrics.push_back(rank.get<State>("metrics"));
       }
     }
+    job_.log_book.metrics.restore(job_.module(), metrics);
   });
   job_.position = position_;
   // Only the generators and the position are still needed, and the rest may be large.

@@ -159,11 +159,13 @@ LoggedValues evaluate(RunningJob& job, const DataLoaders& loaders, Phase phase) 
   });
 
   // Before the hooks, so that they can read the epoch's values, and again for what they log.
-  LoggedValues values = job.log_book.finish_epoch(job.data_communicator());
+  LoggedValues values = job.log_book.finish_epoch(job.module(), job.data_communicator());
   job.call(hooks.epoch_end);
-  for (const auto& [key, value] : job.log_book.finish_epoch(job.data_communicator())) {
+  for (const auto& [key, value] :
+       job.log_book.finish_epoch(job.module(), job.data_communicator())) {
     values[key] = value;
   }
+  job.log_book.metrics.reset(job.module(), /*evaluating=*/true);
   if (phase == Phase::kValidate && job.stage() == Stage::kFit) {
     ++job.position.validations;
     job.position.validation_due = false;

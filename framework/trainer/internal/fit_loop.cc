@@ -46,6 +46,7 @@ class FitLoop {
     job_.configured = job_.module().configure_optimizers();
     job_.first_ckpt_path = inputs_.ckpt_path.string();
     job_.step_began_at.reset();
+    job_.log_book.metrics.resume(job_.module());
     const std::filesystem::path path = checkpoint_to_resume(job_, inputs_.ckpt_path);
     if (!path.empty()) resume_.emplace(job_, path).restore_weights();
     job_.strategy->wrap(job_.configured, site_);
@@ -235,13 +236,14 @@ class FitLoop {
     // An epoch that is cut short keeps its totals, for the run that will finish it.
     LogBook& logs = job_.log_book;
     const State totals = position_.data_finished ? State() : logs.training.state_dict();
-    logs.finish_epoch(job_.data_communicator());
+    logs.finish_epoch(job_.module(), job_.data_communicator());
     if (position_.batch == 0 && position_.samples == 0) {
       throw MisconfigurationError("The training loader gave no batch in this epoch.");
     }
     job_.call_around(&Hooks::on_train_epoch_end, [&] {
-      logs.finish_epoch(job_.data_communicator());
+      logs.finish_epoch(job_.module(), job_.data_communicator());
       logs.training.merge(totals);
+      if (position_.data_finished) logs.metrics.reset(job_.module(), /*evaluating=*/false);
       position_.epoch_finished = position_.data_finished;
       if (position_.epoch_finished) step_schedulers(job_, Interval::kEpoch, /*on_plateau=*/true);
     });

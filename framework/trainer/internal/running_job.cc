@@ -113,6 +113,7 @@ void RunningJob::run(Module& module, Stage stage, const std::function<void()>& l
     if (local_rank() == 0) module.prepare_data();
     communicator().barrier("prepare_data");
     call(&Hooks::setup, stage);
+    const ScopedMetricRanks metric_ranks(module, data_communicator());
     run_placed(loops);
     if (stage == Stage::kFit) {
       current_host().observer().on_fit_end(module);
@@ -148,6 +149,7 @@ void RunningJob::release(bool failed) {
   vote.reset();
   strategy->release(failed);
   log_book.move_to_cpu();
+  log_book.metrics.suspend(*module_);
   current_host().observer().on_metrics(log_book.all());
 }
 
