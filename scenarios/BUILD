@@ -28,6 +28,7 @@ lockstep_library(
     srcs = [
         "internal/data.cc",
         "internal/events.cc",
+        "internal/metrics.cc",
         "internal/model.cc",
         "internal/optimizers.cc",
         "internal/options.cc",
@@ -37,6 +38,7 @@ lockstep_library(
     hdrs = [
         "internal/data.h",
         "internal/events.h",
+        "internal/metrics.h",
         "internal/model.h",
         "internal/optimizers.h",
         "internal/options.h",

@@ -9,6 +9,7 @@
 #include "lockstep/framework/module/sequential.h"
 #include "lockstep/framework/precision/precision.h"
 #include "lockstep/scenarios/internal/fields.h"
+#include "lockstep/scenarios/internal/metrics.h"
 #include "lockstep/scenarios/internal/optimizers.h"
 
 namespace lockstep::test::internal {
@@ -42,14 +43,19 @@ void add_layer(Sequential& net, const Json& layer) {
 
 class ScenarioModel final : public Module {
  public:
-  explicit ScenarioModel(const Json& model)
+  ScenarioModel(const Json& model, const MetricCollection& metrics)
       : spec_(model), classifies_(model.value("loss", "") == "cross_entropy") {
     for (const Json& layer : layers_of(model)) add_layer(*layers_, layer);
     automatic_optimization = model.value("optimization", "") != "manual";
+    if (metrics.children().empty()) return;
+    for (const std::string prefix : {"val_", "test_"}) {
+      metrics_[prefix] =
+          register_module(prefix + "metrics", std::make_shared<MetricCollection>(metrics));
+    }
   }
 
   at::Tensor training_step(const Batch& batch, int64_t /*index*/) override {
-    at::Tensor loss = logged_loss("train_loss", batch);
+    at::Tensor loss = logged_loss("train_", batch);
     if (!automatic_optimization) {
       optimizer().zero_grad();
       manual_backward(loss);
@@ -59,11 +65,9 @@ class ScenarioModel final : public Module {
     return loss;
   }
   void validation_step(const Batch& batch, int64_t /*index*/) override {
-    logged_loss("val_loss", batch);
+    logged_loss("val_", batch);
   }
-  void test_step(const Batch& batch, int64_t /*index*/) override {
-    logged_loss("test_loss", batch);
-  }
+  void test_step(const Batch& batch, int64_t /*index*/) override { logged_loss("test_", batch); }
   void on_train_epoch_end() override {
     if (automatic_optimization || !job().progress().data_finished) return;
     step_scheduler(Interval::kEpoch, job().current_epoch() + 1);
@@ -72,11 +76,15 @@ class ScenarioModel final : public Module {
   Optimizers configure_optimizers() override { return make_optimizers(spec_, *this); }
 
  private:
-  at::Tensor logged_loss(const std::string& key, const Batch& batch) {
+  at::Tensor logged_loss(const std::string& prefix, const Batch& batch) {
     const at::Tensor outputs = layers_->forward(batch["inputs"]);
     at::Tensor loss = classifies_ ? at::cross_entropy_loss(outputs, batch["targets"])
                                   : at::mse_loss(outputs, batch["targets"]);
-    log(key, loss, {.on_step = false, .on_epoch = true});
+    log(prefix + "loss", loss, {.on_step = false, .on_epoch = true});
+    if (const auto found = metrics_.find(prefix); found != metrics_.end()) {
+      found->second->update(outputs, batch["targets"]);
+      log(prefix, *found->second);
+    }
     return loss;
   }
 
@@ -94,6 +102,7 @@ class ScenarioModel final : public Module {
 
   const Json& spec_;
   bool classifies_;
+  std::map<std::string, std::shared_ptr<MetricCollection>> metrics_;  ///< By their keys' prefix.
   std::shared_ptr<Sequential> layers_ = register_module("layers", std::make_shared<Sequential>());
 };
 
@@ -158,13 +167,15 @@ ModelFacts check_model(const Document& document) {
   }
   if (facts.parameters == 0) document.refuse("model.layers", "the model has no layer to train.");
   check_weights(document, section(model, "weights"), sizes);
+  make_metrics(document, facts.shape);
   return facts;
 }
 
 std::shared_ptr<Module> make_model(const Document& document, bool in_double) {
   const Json& spec = section(document.root, "model");
   if (spec.contains("registered")) return RegisterModel::all().at(spec["registered"]).make();
-  auto model = std::make_shared<ScenarioModel>(spec);
+  auto model =
+      std::make_shared<ScenarioModel>(spec, make_metrics(document, check_model(document).shape));
   if (!spec.contains("weights")) return model;
   if (in_double) DoublePrecision().convert_module(*model);
   const State tensors = state_dict(*model);

@@ -18,7 +18,7 @@ struct ModelFacts {
   int64_t parameters = 0;  ///< 0 for a registered module.
 };
 
-/// Throws ScenarioError if the layers or the weights do not fit together.
+/// Throws ScenarioError if the layers, the weights or the metrics do not fit together.
 ModelFacts check_model(const Document& document);
 
 /// Draws its initial weights from the default generator. With `in_double`, given ones keep all

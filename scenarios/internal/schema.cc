@@ -218,6 +218,10 @@ Json model() {
       {"optimizer", optimizer, ""},
       {"scheduler", scheduler(), ""},
       {"optimization", keyword({"automatic", "manual"}), ""},
+      {"metrics",
+       list(keyword({"accuracy", "precision", "recall", "f1", "auroc", "average_precision", "mae",
+                     "r2", "pearson", "spearman"})),
+       "Logged as val_accuracy, test_accuracy and so on."},
       {"weights", map_of(list(number())), "Initial values, flat, under names such as 0.weight."},
   });
 }
