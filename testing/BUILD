@@ -79,3 +79,38 @@ lockstep_library(
         "//framework/callbacks",
     ],
 )
+
+lockstep_library(
+    name = "toys",
+    srcs = ["toys.cc"],
+    hdrs = ["toys.h"],
+    deps = ["//framework/callbacks"],
+)
+
+# What a user's test links.
+lockstep_library(
+    name = "testing",
+    testonly = True,
+    hdrs = ["testing.h"],
+    deps = [
+        ":events",
+        ":matchers",
+        ":metric_checker",
+        ":run",
+        ":toys",
+        "//framework",
+        "//mocks",
+    ],
+)
+
+# What the project's own tests share.
+lockstep_library(
+    name = "support",
+    testonly = True,
+    hdrs = ["internal/support.h"],
+    visibility = ["//:__subpackages__"],
+    deps = [
+        ":testing",
+        "//framework:require",
+    ],
+)

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 lockstep_library(
     name = "callbacks",
@@ -19,4 +19,11 @@ lockstep_library(
         "//framework/checkpoint",
         "//framework/module",
     ],
+)
+
+lockstep_test(
+    name = "callbacks_test",
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    deps = ["//testing:support"],
 )

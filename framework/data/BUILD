@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 lockstep_library(
     name = "data",
@@ -21,5 +21,15 @@ lockstep_library(
     deps = [
         "//framework:errors",
         "//framework/host",
+    ],
+)
+
+lockstep_test(
+    name = "data_test",
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":data",
+        "//testing/reference",
     ],
 )

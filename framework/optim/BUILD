@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 lockstep_library(
     name = "optim",
@@ -20,5 +20,15 @@ lockstep_library(
     deps = [
         "//framework:require",
         "//framework/state",
+    ],
+)
+
+lockstep_test(
+    name = "schedulers_test",
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":optim",
+        "//testing/reference",
     ],
 )

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 lockstep_library(
     name = "strategies",
@@ -21,4 +21,11 @@ lockstep_library(
         "//framework/module",
         "//framework/text",
     ],
+)
+
+lockstep_test(
+    name = "strategies_test",
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    deps = ["//testing:support"],
 )

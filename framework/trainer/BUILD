@@ -31,3 +31,13 @@ lockstep_test(
         "//testing:run",
     ],
 )
+
+lockstep_test(
+    name = "trainer_test",
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        "//testing:support",
+        "//testing/reference",
+    ],
+)

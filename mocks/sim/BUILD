@@ -29,6 +29,7 @@ lockstep_library(
         "internal/call.h",
         "internal/rules.h",
     ],
+    visibility = ["//mocks:__subpackages__"],
     deps = [
         "//mocks/gpu",
         "//mocks/report:records",

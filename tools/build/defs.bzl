@@ -20,12 +20,15 @@ def _use(pch):
 def _libraries(torch):
     return [Label("//third_party:fmt")] + ([Label("//third_party:torch")] if torch else [])
 
-def lockstep_library(name, deps = [], copts = [], torch = True, **kwargs):
-    """A library whose headers are included as "lockstep/<path in the repository>"."""
-    pch = Label("//tools/build:torch_pch")
+def lockstep_library(name, deps = [], copts = [], torch = True, optimize = True, **kwargs):
+    """A library whose headers are included as "lockstep/<path in the repository>".
+
+    Without `optimize` it is compiled like a test, which suits GoogleMock's heavy templates.
+    """
+    pch = Label("//tools/build:torch_pch" if optimize else "//tools/build:torch_test_pch")
     cc_library(
         name = name,
-        copts = _WARNINGS + ["-O2"] + (_use(pch) if torch else []) + copts,
+        copts = _WARNINGS + (["-O2"] if optimize else []) + (_use(pch) if torch else []) + copts,
         implementation_deps = [pch] if torch else [],
         include_prefix = "lockstep",
         strip_include_prefix = "/",

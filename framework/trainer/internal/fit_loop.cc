@@ -93,17 +93,18 @@ class FitLoop {
   // It leaves no trace: neither logged values nor used-up random numbers.
   void check_sanity() {
     if (options_.num_sanity_val_steps == 0 || position_.total_batches > 0) return;
-    fetch_validation_loaders();
-    if (!job_.has_validation) return;
-    const State generators = save_generators(job_.plan().own_gpus);
-    const LogBook logs = job_.log_book;
     job_.loop.phase = Phase::kSanityCheck;
-    job_.call(&Hooks::on_sanity_check_start);
-    evaluate(job_, *validation_, Phase::kSanityCheck);
-    job_.call(&Hooks::on_sanity_check_end);
+    fetch_validation_loaders();
+    if (job_.has_validation) {
+      const State generators = save_generators(job_.plan().own_gpus);
+      const LogBook logs = job_.log_book;
+      job_.call(&Hooks::on_sanity_check_start);
+      evaluate(job_, *validation_, Phase::kSanityCheck);
+      job_.call(&Hooks::on_sanity_check_end);
+      job_.log_book = logs;
+      load_generators(generators, job_.plan().own_gpus);
+    }
     job_.loop.phase = Phase::kTrain;
-    job_.log_book = logs;
-    load_generators(generators, job_.plan().own_gpus);
   }
 
   bool finished() const {
