@@ -1,4 +1,4 @@
-"""The torchmetrics side of the metrics benchmark: the same data and output as metrics_benchmark.cc."""
+"""The torchmetrics side of the metrics benchmark, with the data of metrics_benchmark.cc."""
 
 import argparse
 import json
