@@ -232,18 +232,14 @@ TEST_P(Conformance, ReduceScatterGivesEachRankItsReducedPiece) {
 TEST_P(Conformance, AllToAllTransposes) {
   on_every_rank([](const Communicator& ranks) {
     for (const at::ScalarType dtype : kDtypes) {
-      Tensors inputs = for_each_rank(
-          ranks, [&](int to) { return on(ranks, dtype, share(dtype, ranks.rank(), to)); });
-      Tensors outputs = for_each_rank(ranks, [&](int) { return blank(ranks, dtype); });
-      ranks.process_group()->alltoall(outputs, inputs)->wait();
-      at::Tensor sent = at::cat(inputs);
+      at::Tensor sent = at::cat(for_each_rank(
+          ranks, [&](int to) { return on(ranks, dtype, share(dtype, ranks.rank(), to)); }));
       at::Tensor received = at::zeros_like(sent);
       std::vector<int64_t> equally;
       ranks.process_group()->alltoall_base(received, sent, equally, equally)->wait();
       for (int from = 0; from < ranks.world_size(); ++from) {
-        const Numbers expected = share(dtype, from, ranks.rank());
-        expect_values(outputs[from], expected);
-        expect_values(received.narrow(0, from * kLength, kLength), expected);
+        expect_values(received.narrow(0, from * kLength, kLength),
+                      share(dtype, from, ranks.rank()));
       }
     }
   });
@@ -419,8 +415,22 @@ TEST_P(Gloo, RefusesWhatItLacks) {
     EXPECT_ANY_THROW(ranks.process_group()
                          ->allreduce(tensors, {.reduceOp = c10d::makeNCCLPreMulSum(0.5)})
                          ->wait());
+    Tensors pieces = for_each_rank(ranks, [&](int) { return blank(ranks, at::kFloat); });
+    EXPECT_ANY_THROW(ranks.process_group()->alltoall(pieces, pieces));
     Tensors strided{torch::zeros({2, 3}).t()};
     EXPECT_ANY_THROW(ranks.process_group()->send(strided, 1 - ranks.rank(), /*tag=*/0));
+  });
+}
+
+TEST_P(Nccl, AllToAllTakesLists) {
+  on_every_rank([](const Communicator& ranks) {
+    Tensors inputs = for_each_rank(
+        ranks, [&](int to) { return on(ranks, at::kInt, share(at::kInt, ranks.rank(), to)); });
+    Tensors outputs = for_each_rank(ranks, [&](int) { return blank(ranks, at::kInt); });
+    ranks.process_group()->alltoall(outputs, inputs)->wait();
+    for (int from = 0; from < ranks.world_size(); ++from) {
+      expect_values(outputs[from], share(at::kInt, from, ranks.rank()));
+    }
   });
 }
 

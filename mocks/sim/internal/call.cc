@@ -56,6 +56,8 @@ Tensors CallBackend::pieces(const at::Tensor& tensor, const std::vector<int64_t>
                       " rows equally among ", size_, " ranks.");
     return tensor.tensor_split(size_);
   }
+  TORCH_CHECK_VALUE(std::ssize(rows) == size_, "Expected a split size for each of ", size_,
+                    " ranks, but got ", rows.size(), ".");
   return tensor.split_with_sizes(rows);
 }
 
@@ -161,9 +163,11 @@ WorkPtr CallBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                    std::vector<int64_t>& output_splits,
                                    std::vector<int64_t>& input_splits,
                                    const c10d::AllToAllOptions& options) {
-  Tensors outputs = pieces(output, output_splits);
-  Tensors inputs = pieces(input, input_splits);
-  return alltoall(outputs, inputs, options);
+  return start({.operation = Operation::kAllToAll,
+                .inputs = pieces(input, input_splits),
+                .outputs = pieces(output, output_splits),
+                .cut_from_one = true,
+                .timeout = options.timeout});
 }
 
 WorkPtr CallBackend::barrier(const c10d::BarrierOptions& options) {

@@ -19,6 +19,8 @@ struct Call {
   std::vector<at::Tensor> outputs;
   /// The side that would hold a tensor for each rank holds them all in one.
   bool flat = false;
+  /// An all-to-all whose pieces were cut from one input and one output, and not given as lists.
+  bool cut_from_one = false;
   c10d::ReduceOp reduce_operator;
   int root = -1;  ///< Or the peer of a send or recv, where -1 means any.
   int tag = 0;
