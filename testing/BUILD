@@ -114,3 +114,13 @@ lockstep_library(
         "//framework:require",
     ],
 )
+
+lockstep_test(
+    name = "launch_test",
+    deps = [
+        ":matchers",
+        ":run",
+        "//framework",
+        "//mocks/gpu:visible_devices",
+    ],
+)

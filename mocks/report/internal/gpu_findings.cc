@@ -8,26 +8,47 @@
 
 namespace lockstep::test::internal {
 
+namespace {
+
+/// A program without the Trainer owns the GPU on which it ran its last collective.
+std::vector<int> owned_by(const ProcessRecord& process) {
+  if (!process.own_gpus.empty() || !process.last_collective_gpu) return process.own_gpus;
+  return {*process.last_collective_gpu};
+}
+
+std::string describe_intrusion(const Records& records, const ProcessRecord& intruder, int gpu) {
+  const auto owner = std::ranges::find_if(records, [&](const ProcessRecord* process) {
+    return process->node == intruder.node && std::ranges::count(owned_by(*process), gpu) > 0;
+  });
+  return fmt::format("Rank {} owns {}, and GPU {} belongs to {}.", intruder.rank(),
+                     format_ranks(owned_by(intruder), "GPU"), gpu,
+                     owner == records.end() ? "no rank" : format_ranks({(*owner)->rank()}));
+}
+
+}  // namespace
+
 std::optional<Finding> find_foreign_gpus(const Records& records) {
   Finding finding{.code = "foreign_gpu"};
   std::vector<int> gpus;
-  std::string first_cause;
+  std::string first;
   for (const ProcessRecord* process : records) {
-    if (process->own_gpus.empty()) continue;
+    const std::vector<int> owned = owned_by(*process);
+    if (owned.empty()) continue;
     const size_t before = gpus.size();
     for (const auto& [gpu, cause] : process->gpus_touched) {
-      if (std::ranges::find(process->own_gpus, gpu) != process->own_gpus.end()) continue;
-      if (gpus.empty()) first_cause = cause;
+      if (std::ranges::count(owned, gpu) > 0) continue;
+      if (gpus.empty())
+        first = fmt::format("{}. {}", cause, describe_intrusion(records, *process, gpu));
       gpus.push_back(gpu);
     }
     if (gpus.size() > before) finding.ranks.push_back(process->rank());
   }
   if (gpus.empty()) return std::nullopt;
   finding.message = fmt::format(
-      "{} created a context on {} without owning it, first {}. A context holds GPU memory until "
+      "{} created a context on {} without owning it, first {} A context holds GPU memory until "
       "the process ends. Select the rank's own device before any collective, and load "
       "checkpoints to the CPU.",
-      format_ranks(finding.ranks), format_ranks(gpus, "GPU"), first_cause);
+      format_ranks(finding.ranks), format_ranks(gpus, "GPU"), first);
   return finding;
 }
 

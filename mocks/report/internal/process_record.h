@@ -43,6 +43,7 @@ struct ProcessRecord {
 
   std::vector<int> own_gpus;                ///< Physical. The first is the root device.
   std::map<int, std::string> gpus_touched;  ///< Physical GPU to what touched it first.
+  std::optional<int> last_collective_gpu;   ///< Physical.
   std::set<int> barrier_devices;
   int64_t peak_gpu_bytes = 0;
   std::optional<int64_t> gpu_bytes_at_exit;

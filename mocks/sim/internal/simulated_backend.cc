@@ -108,6 +108,7 @@ CallBackend::WorkPtr SimulatedBackend::start(Call call) {
   if (device.is_cuda()) {
     last_gpu_ = device;
     request->physical_gpu = process.gpus().physical(device.index());
+    process.record.last_collective_gpu = request->physical_gpu;
   }
   if (device.is_cuda() && call.operation == Operation::kBarrier) {
     process.record.barrier_devices.insert(device.index());
