@@ -33,8 +33,6 @@ struct ClusterFacts {
   std::optional<int> num_nodes;
   std::optional<std::string> main_address;
   std::optional<int> main_port;
-  /// The launcher listens on the main port itself, so rank 0 connects like any other rank.
-  bool launcher_hosts_store = false;
   /// The GPUs that a scheduler gave to all of this node's processes together.
   std::optional<int> allocated_gpus;
   /// Whether the GPUs that this process sees are hidden from the others on its node.

@@ -146,4 +146,19 @@ int count_hosts(std::string_view list) {
   return static_cast<int>(hosts);
 }
 
+std::optional<std::vector<int>> unfold_counts(std::string_view text) {
+  std::vector<int> counts;
+  for (auto run : internal::split(internal::trim(text), ',')) {
+    int repeats = 1;
+    if (const size_t open = run.find("(x"); open != std::string_view::npos && run.ends_with(')')) {
+      repeats = internal::parse_integer(run.substr(open + 2, run.size() - open - 3)).value_or(0);
+      run = run.substr(0, open);
+    }
+    const int count = internal::parse_integer(run).value_or(0);
+    if (count < 1 || repeats < 1 || repeats > kMaxHosts - std::ssize(counts)) return std::nullopt;
+    counts.insert(counts.end(), repeats, count);
+  }
+  return counts;
+}
+
 }  // namespace lockstep

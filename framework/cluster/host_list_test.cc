@@ -53,6 +53,13 @@ TEST(HostList, AMalformedListIsRefusedWithItsFlaw) {
   }
 }
 
+TEST(HostList, FoldedCountsAreUnfolded) {
+  EXPECT_THAT(unfold_counts("2(x3),1"), ::testing::Optional(ElementsAre(2, 2, 2, 1)));
+  for (const char* text : {"", "2(x0)", "2(x3", "0", "2,,1", "1(x999999999)"}) {
+    EXPECT_EQ(unfold_counts(text), std::nullopt) << text;
+  }
+}
+
 TEST(HostList, AnyListGivesTheNamesThatItWasMadeFrom) {
   std::mt19937 random(1);
   const std::vector<std::string> prefixes = {"n", "gpu-1-", "rack_a.", "x9y"};

@@ -41,16 +41,8 @@ std::optional<Result> from_host_list(const Machine& machine, Result (*read)(std:
 std::optional<int> unfold(const Machine& machine, const char* name, int node) {
   const auto text = machine.env(name);
   if (!text) return std::nullopt;
-  for (const auto run : internal::split(*text, ',')) {
-    const size_t open = run.find("(x");
-    const auto count = parse_integer(run.substr(0, open));
-    const auto repeats = open != std::string_view::npos && run.ends_with(')')
-                             ? parse_integer(run.substr(open + 2, run.size() - open - 3))
-                             : std::optional(open == std::string_view::npos ? 1 : 0);
-    if (count.value_or(0) < 1 || repeats.value_or(0) < 1) break;
-    if (node < *repeats) return count;
-    node -= *repeats;
-  }
+  const auto counts = unfold_counts(*text);
+  if (counts && node < std::ssize(*counts)) return (*counts)[node];
   internal::refuse_variable(name, *text, "a task count for every node, such as 4(x2),3");
 }
 

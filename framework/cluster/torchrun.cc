@@ -24,7 +24,6 @@ ClusterFacts TorchrunEnvironment::read(const Machine& machine) const {
       .num_nodes = read_count(machine, {"GROUP_WORLD_SIZE"}),
       .main_address = internal::read_main_address(machine),
       .main_port = internal::read_main_port(machine),
-      .launcher_hosts_store = machine.env("TORCHELASTIC_USE_AGENT_STORE") == "True",
   };
   facts.allocated_gpus = read_index(machine, {"SLURM_GPUS_ON_NODE"});
   if (facts.global_rank == 0 && machine.env("SLURM_NTASKS")) {

@@ -36,9 +36,6 @@ struct Placement {
   int world_size = 1;
   std::string main_address = "127.0.0.1";
   int main_port = 0;
-  /// The launcher listens on the main port, as torchrun's agent does. Rank 0 must then connect to
-  /// that store like any other rank, and not open its own.
-  bool launcher_hosts_store = false;
 };
 
 struct Plan {

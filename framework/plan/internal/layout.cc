@@ -45,7 +45,6 @@ void choose_meeting_point(const Situation& s, bool may_pick_port, Plan& plan) {
   } else {
     placement.main_port = may_pick_port ? s.machine.free_port() : kDefaultPort;
   }
-  placement.launcher_hosts_store = s.facts.launcher_hosts_store;
 }
 
 void check_node_count(const Situation& s) {
