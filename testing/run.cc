@@ -17,8 +17,6 @@ namespace {
 using lockstep::internal::Digest;
 using lockstep::internal::require;
 
-constexpr int kMaxGpusPerNode = 64;
-
 // One job runs at a time.
 int restarts_so_far = 0;
 

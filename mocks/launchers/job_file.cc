@@ -26,8 +26,11 @@ JobKind guess_kind(const std::string& text, const std::string& file_name) {
 }
 
 /// Leaves the variables as the program would get them, and says where that took a guess.
-void settle_variables(ProcessSpec& process, const std::string& first_host, int line,
+void settle_variables(ProcessSpec& process, const std::string& first_host, const JobFile& job,
                       Remarks& remarks) {
+  const auto line_of = [&](const std::string& name) {
+    return job.lines.contains(name) ? job.lines.at(name) : job.line;
+  };
   constexpr auto kDeciding =
       std::to_array<std::string_view>({"MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK",
                                        "NODE_RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES"});
@@ -35,7 +38,7 @@ void settle_variables(ProcessSpec& process, const std::string& first_host, int l
     const auto& [name, value] = entry;
     if (!has_unknown(value) || name == "MASTER_ADDR" || name == "MASTER_PORT") return false;
     if (std::ranges::count(kDeciding, name) > 0) {
-      remarks.warn("unknown_value", line,
+      remarks.warn("unknown_value", line_of(name),
                    fmt::format("{} is left out of this check, because {}.", name, *doubt(value)));
     }
     return true;
@@ -46,7 +49,7 @@ void settle_variables(ProcessSpec& process, const std::string& first_host, int l
     const bool guessed = has_unknown(value);
     value = !guessed ? with_unset_as_empty(value) : name == "MASTER_ADDR" ? first_host : "29500";
     if (std::ranges::count(kDeciding, name) == 0) continue;
-    remarks.warn("unknown_value", line,
+    remarks.warn("unknown_value", line_of(name),
                  fmt::format("{} is taken to be \"{}\", because {}.{}", name, value, *reason,
                              guessed ? "" : " Check the spelling and letter case of that name."));
   }
@@ -65,14 +68,22 @@ void alias_main_address(JobFile& job) {
 
 void note_lines(const Options& options, JobFile& job) {
   for (const Option& option : options.all()) {
-    if (option.line > 0) job.option_lines["--" + option.name] = option.line;
+    if (option.line > 0) job.lines["--" + option.name] = option.line;
   }
 }
 
 void describe_program(const Start& start, Remarks& remarks, JobFile& job) {
   job.program = program_name(start.command);
   job.line = start.line;
+  for (const auto& [name, line] : start.lines) job.lines[name] = line;
   note_lines(start.runs.front().options, job);
+  for (const char* name : {"rdzv-endpoint", "master-addr", "master-port"}) {
+    const Option* option = start.runs.front().options.find(name);
+    if (option == nullptr || !has_unknown(option->values.front())) continue;
+    remarks.warn("unknown_value", option->line,
+                 fmt::format("--{} is taken to be right, because {}.", name,
+                             *doubt(option->values.front())));
+  }
   const auto devices =
       find_argument(start.command, {"devices", "gpus", "num_gpus", "num_devices", "gpus_per_node",
                                     "trainer.devices", "trainer.gpus"});
@@ -95,6 +106,10 @@ void describe_program(const Start& start, Remarks& remarks, JobFile& job) {
 }
 
 void launch_training(const Tracer& tracer, int restart_count, Remarks& remarks, JobFile& job) {
+  if (const int gpus = std::ranges::max(job.cluster.nodes, {}, &Node::gpus).gpus;
+      gpus > kMaxGpusPerNode) {
+    refuse(0, "A node is to have {} GPUs, above the limit of {}.", gpus, kMaxGpusPerNode);
+  }
   const Start* start = tracer.training();
   if (start == nullptr) refuse(0, "The job starts no program that could be the training.");
   describe_program(*start, remarks, job);
@@ -106,8 +121,7 @@ void launch_training(const Tracer& tracer, int restart_count, Remarks& remarks, 
     for (const Agent& run : start->runs) processes.push_back(run.process);
   }
   const std::string& first_host = job.cluster.nodes[processes.front().node].name;
-  for (ProcessSpec& process : processes)
-    settle_variables(process, first_host, start->line, remarks);
+  for (ProcessSpec& process : processes) settle_variables(process, first_host, job, remarks);
   alias_main_address(job);
 }
 
@@ -177,27 +191,40 @@ JobFile read_pytorch_job(const std::string& text, const JobFileOptions& settings
   return job;
 }
 
+/// Names what an editor does not show, on a line that was refused.
+const char* invisible_cause(std::string_view text, int line, JobKind kind) {
+  const auto lines = lockstep::internal::split(text, '\n');
+  if (line < 1 || line > std::ssize(lines)) return "";
+  const std::string_view shown = lines[line - 1];
+  if (shown.find(kNoBreakSpace) != std::string_view::npos)
+    return " The line holds a no-break space: retype its blanks.";
+  const bool tab = shown.find('\t') < shown.find_first_not_of(" \t");
+  return tab && kind == JobKind::kPyTorchJob ? " The line is indented with a tab: use spaces." : "";
+}
+
 }  // namespace
 
 JobFile parse_job_file(const std::string& text, const std::string& file_name,
                        const JobFileOptions& options) {
   Remarks remarks(file_name);
+  const JobKind kind = options.kind.value_or(guess_kind(text, file_name));
   try {
     if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF") ||
         text.find('\0') != std::string::npos) {
       refuse(0, "The file is UTF-16, or not text. Save it as UTF-8.");
     }
-    JobFile job = options.kind.value_or(guess_kind(text, file_name)) == JobKind::kSbatchScript
-                      ? read_script(text, file_name, options, remarks)
-                      : read_pytorch_job(text, options, remarks);
+    if (text.find('\r') != std::string::npos && text.find('\n') == std::string::npos) {
+      refuse(0, "The lines end in a bare carriage return. Save the file with UNIX line breaks.");
+    }
+    JobFile job = kind == JobKind::kSbatchScript ? read_script(text, file_name, options, remarks)
+                                                 : read_pytorch_job(text, options, remarks);
     job.launch.warnings = remarks.warnings();
     return job;
   } catch (const MisconfigurationError& error) {
     const auto* refusal = dynamic_cast<const Refusal*>(&error);
-    std::string message = remarks.locate(refusal != nullptr ? refusal->line() : 0, error.what());
-    // An ignored directive is often the cause.
-    for (const Warning& warning : remarks.warnings()) message += "\n" + warning.message;
-    throw MisconfigurationError(message);
+    const int line = refusal != nullptr ? refusal->line() : 0;
+    throw JobFileError(remarks.locate(line, error.what()) + invisible_cause(text, line, kind),
+                       remarks.warnings());
   }
 }
 

@@ -9,9 +9,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "lockstep/framework/errors.h"
 #include "lockstep/mocks/launchers/launch.h"
 
 namespace lockstep::test {
@@ -30,8 +33,9 @@ struct JobFile {
   /// What the program's arguments seem to ask for, through --devices, --gpus, --num-nodes and such.
   std::optional<std::string> devices;
   std::optional<int> num_nodes;
-  /// Where each option of sbatch, srun and torchrun was last given, such as "--nodes" to 3.
-  std::map<std::string, int> option_lines;
+  /// Where each launcher option and variable of the program was last given: "--nodes" to 3, or
+  /// "MASTER_ADDR" to 7.
+  std::map<std::string, int> lines;
 };
 
 struct JobFileOptions {
@@ -45,7 +49,19 @@ struct JobFileOptions {
   int restart_count = 0;
 };
 
-/// Throws MisconfigurationError, with file, line and fix, if the job would be refused, would never
+/// The job would be refused, or would never start. The warnings up to then often say why.
+class JobFileError : public MisconfigurationError {
+ public:
+  JobFileError(const std::string& message, std::vector<Warning> warnings)
+      : MisconfigurationError(message),
+        warnings_(std::make_shared<std::vector<Warning>>(std::move(warnings))) {}
+  const std::vector<Warning>& warnings() const { return *warnings_; }
+
+ private:
+  std::shared_ptr<const std::vector<Warning>> warnings_;  // So that copying cannot throw.
+};
+
+/// Throws JobFileError, with file, line and fix, if the job would be refused, would never
 /// start, or depends on something that cannot be known. Throws IoError if the file cannot be read
 /// or is above kMaxJobFileBytes.
 JobFile read_job_file(const std::filesystem::path& path, const JobFileOptions& options = {});

@@ -161,6 +161,18 @@ TEST(Script, AnInterfaceSuffixStillNamesTheFirstNode) {
   EXPECT_THAT(aliases("1"), IsEmpty());
 }
 
+TEST(Script, AnAddressThatCannotBeKnownIsAWarning) {
+  const std::string address = "export MASTER_ADDR=$(cat head)\n";
+  EXPECT_THAT(parse_job_file(script(address + "srun ./train"), "j").launch.warnings,
+              ElementsAre(IsWarning("unknown_value", "j:3: MASTER_ADDR is taken to be \"node0\"")));
+  const std::string torchrun =
+      "srun torchrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR t.py";
+  EXPECT_THAT(
+      parse_job_file(script(address + torchrun), "j").launch.warnings,
+      ElementsAre(IsWarning("unknown_value",
+                            "j:4: --rdzv-endpoint is taken to be right, because $(cat head)")));
+}
+
 TEST(Script, NothingInItIsRun) {
   const std::filesystem::path trace = std::filesystem::path(::testing::TempDir()) / "was_run";
   parse_job_file(
@@ -193,6 +205,11 @@ TEST(Script, WhatSbatchRefusesToReadIsNamed) {
               HasSubstr("sbatch refuses DOS line breaks"));
   EXPECT_THAT(refusal("\xEF\xBB\xBF" + clean, "j"),
               HasSubstr("sbatch refuses a script that starts with a byte-order mark"));
+  EXPECT_THAT(refusal(replaced(clean, "\n", "\r"), "j"), HasSubstr("bare carriage return"));
+  for (const std::string word : {"#SBATCH", "srun"}) {
+    EXPECT_THAT(refusal(replaced(clean, word + " ", word + "\xC2\xA0"), "j"),
+                HasSubstr("no-break space"));
+  }
   EXPECT_THAT(refusal("\n" + clean, "j"), HasSubstr("does not start with #!"));
   EXPECT_THAT(refusal(std::string("\xFF\xFE#\0!\0", 6), "j"), HasSubstr("UTF-16"));
 }
@@ -223,7 +240,8 @@ TEST(Manifest, AMistakeIsNamedWithItsLine) {
            {replaced(clean, "replicas: 1", "replicas: 2"),
             "j.yaml:8: The operator refuses 2 Master replicas"},
            {replaced(clean, "PyTorchJob", "TrainJob"), "No document has"},
-           {replaced(clean, "  name: demo", "\tname: demo"), "j.yaml:4:"},
+           {replaced(clean, "  name: demo", "\tname: demo"), "indented with a tab"},
+           {replaced(clean, "name: demo", "name: My_Job"), "j.yaml:4: Kubernetes refuses the name"},
            {clean + "---\n" + clean, "A second PyTorchJob"},
            {replaced(elastic, "torchrun --nnodes=3 --nproc_per_node=4", "python"),
             "each of the 3 Workers would train alone"}}) {

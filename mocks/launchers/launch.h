@@ -15,6 +15,9 @@ namespace lockstep::test {
 /// The most processes that a fake launcher starts.
 inline constexpr int kMaxProcesses = 65536;
 
+/// The most GPUs that a made-up node can have.
+inline constexpr int kMaxGpusPerNode = 64;
+
 struct Node {
   std::string name;
   int gpus = 0;

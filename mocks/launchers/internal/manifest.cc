@@ -126,6 +126,18 @@ Field find_job(const std::vector<YAML::Node>& documents) {
   return jobs.front();
 }
 
+/// It becomes part of each pod's host name.
+std::string read_name(const Field& field) {
+  std::string name = field.text("job");
+  if (name.size() > 253 ||
+      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-.") != std::string::npos) {
+    refuse(field.line(),
+           "Kubernetes refuses the name \"{}\". Use up to 253 lower-case letters, digits and '-'.",
+           name);
+  }
+  return name;
+}
+
 Field find_container(const Field& spec) {
   for (const Field& container : spec["template"]["spec"]["containers"].items()) {
     if (container["name"].text() == "pytorch") return container;
@@ -201,7 +213,7 @@ PyTorchJob read_manifest(const std::string& text) {
   const Field root = find_job(documents);
   const Field spec = root["spec"];
   const Field replicas = spec["pytorchReplicaSpecs"];
-  PyTorchJob job{.name = root["metadata"]["name"].text("job").substr(0, 253),
+  PyTorchJob job{.name = read_name(root["metadata"]["name"]),
                  .nproc_per_node = spec["nprocPerNode"].text("auto")};
   // The operator takes these two names in any letter case.
   std::string master = "Master";

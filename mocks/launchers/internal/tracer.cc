@@ -65,6 +65,9 @@ std::string Tracer::run(std::span<const Word> words, const ProcessSpec& process,
   for (const Word& word : words) budget_.spend(30 + std::ssize(word.text), line);
   const std::string_view name = base_name(words.front().text);
 
+  if (words.front().text.find(kNoBreakSpace) != std::string::npos) {
+    refuse(line, "The shell finds no command \"{}\".", shown(words.front().text));
+  }
   if (name == "wait" && !launcher_line_ && !beside_others_) ++stage_;
   if (name == "wait") return "";
   if (const auto inner = unwrap(words)) return run(*inner, process, background);
@@ -92,8 +95,13 @@ std::string Tracer::run_shell(std::string_view script, int line, const ProcessSp
                               bool background) {
   Shell shell(process.env, cluster_.nodes[process.node].name, budget_,
               [&](const ShellCommand& command) {
-                return run(command.words, {process.node, command.env, process.accessible_gpus},
-                           background || command.background);
+                auto outer = std::exchange(lines_, command.env_lines);
+                lines_.insert(outer.begin(), outer.end());
+                std::string output =
+                    run(command.words, {process.node, command.env, process.accessible_gpus},
+                        background || command.background);
+                lines_ = std::move(outer);
+                return output;
               });
   return shell.run(script, line);
 }
@@ -128,6 +136,7 @@ std::string Tracer::run_launcher(std::span<const Word> words, const ProcessSpec&
            is_srun ? "srun" : "mpirun");
   }
 
+  for (const Option& option : options.all()) lines_["--" + option.name] = option.line;
   std::vector<ProcessSpec> processes;
   if (is_srun) {
     processes = start_step(*job_, cluster_, {options, process.env, steps_++, line});
@@ -231,7 +240,8 @@ std::string Tracer::record(std::span<const Word> words, Agent run, bool by_torch
     starts_.push_back({.command = {words.begin(), words.end()},
                        .by_torchrun = by_torchrun,
                        .by_launcher = launcher_line_.has_value(),
-                       .line = launcher_line_.value_or(run.line)});
+                       .line = launcher_line_.value_or(run.line),
+                       .lines = lines_});
   }
   starts_[group->second].runs.push_back(std::move(run));
   if (!background) ++(in_batch_script ? stage_ : earlier_runs_[name]);

@@ -22,6 +22,8 @@ struct Start {
   bool by_torchrun = false;
   bool by_launcher = false;  ///< srun or mpirun.
   int line = 0;              ///< Of the outermost command.
+  /// Where its variables, and the options of srun or mpirun, were written.
+  std::map<std::string, int> lines;
 };
 
 class Tracer {
@@ -62,6 +64,7 @@ class Tracer {
   /// in their own process. The stage advances whenever the batch script waits.
   std::map<std::tuple<int, std::string, int>, size_t> groups_;
   std::map<std::string, int> earlier_runs_;
+  std::map<std::string, int> lines_;  ///< For the command that is being followed.
   int stage_ = 0;
   int steps_ = 0;
   int64_t processes_ = 0;

@@ -69,6 +69,7 @@ std::optional<std::string> Shell::assign(const Word& word) {
     items.front() += expander(word.line).text(value);
   }
   scope_.set(name, std::move(items));
+  scope_.variables[name].line = word.line;
   return name;
 }
 
@@ -136,7 +137,7 @@ Shell::Status Shell::command(const Statement& statement, Streams& io) {
   std::optional<Status> status = builtin(statement, words, io);
   if (!status) {
     budget_.spend(scope_.bytes() + 50 * std::ssize(scope_.variables), statement.line);
-    io.output += runner_({std::move(words), scope_.environment(), background_});
+    io.output += runner_({std::move(words), scope_.environment(), background_, scope_.lines()});
   }
   for (auto& [name, variable] : outer) scope_.variables[name] = std::move(variable);
   return status.value_or(Status::kAssumed);

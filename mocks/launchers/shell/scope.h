@@ -17,6 +17,7 @@ struct Scope {
   struct Variable {
     std::vector<std::string> items;  ///< A plain variable has one, and a declared one none.
     bool exported = false;
+    int line = 0;  ///< Of the last assignment, or 0 if it was inherited.
     bool operator==(const Variable&) const = default;
   };
 
@@ -44,6 +45,15 @@ struct Scope {
       }
     }
     return env;
+  }
+
+  /// Where each exported variable was assigned.
+  std::map<std::string, int> lines() const {
+    std::map<std::string, int> found;
+    for (const auto& [name, variable] : variables) {
+      if (variable.exported && variable.line > 0) found.emplace(name, variable.line);
+    }
+    return found;
   }
 
   int64_t bytes() const {

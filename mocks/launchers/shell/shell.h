@@ -24,6 +24,7 @@ struct ShellCommand {
   Words words;
   Variables env;
   bool background = false;
+  std::map<std::string, int> env_lines;  ///< Of those in `env` that this script assigned.
 };
 
 class Shell {
