@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library", "lockstep_test")
 
 lockstep_library(
     name = "run_command",
@@ -7,11 +7,60 @@ lockstep_library(
     deps = ["//scenarios"],
 )
 
+lockstep_library(
+    name = "check_command",
+    srcs = ["check_command.cc"],
+    hdrs = ["check_command.h"],
+    deps = [
+        ":run_command",
+        "//framework",
+        "//framework/text",
+        "//mocks/launchers:job_file",
+        "//mocks/sim",
+        "//scenarios",
+        "//testing:scratch_folder",
+    ],
+)
+
+lockstep_library(
+    name = "capture_command",
+    srcs = ["capture_command.cc"],
+    hdrs = ["capture_command.h"],
+    deps = [
+        "//framework/cluster",
+        "//framework/host",
+        "//framework/text",
+        "//mocks/gpu:visible_devices",
+        "//mocks/launchers:launch",
+        "//third_party:yaml",
+    ],
+)
+
+lockstep_test(
+    name = "launch_commands_test",
+    srcs = [
+        "capture_command_test.cc",
+        "check_command_test.cc",
+    ],
+    data = ["//mocks/launchers:testdata"],
+    deps = [
+        ":capture_command",
+        ":check_command",
+        "//mocks/launchers:fake_machine",
+        "//testing:matchers",
+        "//testing/reference",
+    ],
+)
+
 lockstep_binary(
     name = "lockstep",
     srcs = ["main.cc"],
     copts = ["-O0"],
     torch = False,
     visibility = ["//visibility:public"],
-    deps = [":run_command"],
+    deps = [
+        ":capture_command",
+        ":check_command",
+        ":run_command",
+    ],
 )

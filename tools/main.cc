@@ -6,6 +6,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include "lockstep/tools/capture_command.h"
+#include "lockstep/tools/check_command.h"
 #include "lockstep/tools/run_command.h"
 
 namespace lockstep::tools {
@@ -22,12 +24,39 @@ void add_run(CLI::App& app, int& status) {
   run->callback([arguments, &status] { status = run_command(*arguments); });
 }
 
+void add_check(CLI::App& app, int& status) {
+  const auto arguments = std::make_shared<CheckArguments>();
+  CLI::App* check =
+      app.add_subcommand("check", "Simulate the launch of an sbatch script or a PyTorchJob");
+  check->add_option("FILE", arguments->file, "The script or manifest, which is never run")
+      ->required();
+  check->add_option("--devices", arguments->devices,
+                    "The program's devices; by default all allocated");
+  check->add_option("--num-nodes", arguments->num_nodes, "The program's num_nodes")
+      ->check(CLI::Range(1, 65536));
+  check->add_flag("--json", arguments->json, "Print the report as JSON, and nothing else");
+  check->callback([arguments, &status] { status = check_command(*arguments, std::cout); });
+}
+
+void add_capture(CLI::App& app) {
+  const auto options = std::make_shared<CaptureOptions>();
+  CLI::App* capture = app.add_subcommand(
+      "capture", "Under a launcher, print a scenario that reproduces the launch");
+  capture->add_option("--devices", options->devices, "The program's devices");
+  capture->add_option("--num-nodes", options->num_nodes, "The program's num_nodes")
+      ->check(CLI::Range(1, 65536));
+  capture->add_flag("--any-rank", options->any_rank, "Print it even if this is not rank 0");
+  capture->callback([options] { capture_command(*options); });
+}
+
 int dispatch(int count, char** arguments) {
   CLI::App app("Runs distributed training jobs on a simulated cluster, and says what went wrong.",
                "lockstep");
   app.require_subcommand(1);
   int status = kAsExpected;
   add_run(app, status);
+  add_check(app, status);
+  add_capture(app);
   app.add_subcommand("schema", "Print the JSON Schema of scenario files, for editors")
       ->callback([&status] { status = schema_command(); });
   try {
