@@ -121,6 +121,19 @@ TEST(Launchers, NodesMayHaveUnequalGpuCounts) {
   }
 }
 
+TEST(Launchers, AJobFileRunsOnTheGivenClusterAndOptionsOverruleIt) {
+  const std::filesystem::path folder = "mocks/launchers/testdata";
+  const Cluster cluster = cluster_of({8, 8});
+  expect_one_rank_per_gpu(
+      resolve_all(SlurmLauncher{.script = folder / "tasks_per_node.sbatch"}, cluster), 8);
+  expect_one_rank_per_gpu(
+      resolve_all(SlurmLauncher{.options = "-N1", .script = folder / "tasks_per_node.sbatch"},
+                  cluster),
+      4);
+  expect_one_rank_per_gpu(
+      resolve_all(KubeflowLauncher{.manifest = folder / "substituted_options.yaml"}, cluster), 16);
+}
+
 TEST(Launchers, AnyTaskCountThatDiffersFromDevicesIsRefusedWithBothNumbers) {
   for (int tasks = 1; tasks <= 4; ++tasks) {
     for (int devices = 1; devices <= 4; ++devices) {

@@ -161,8 +161,8 @@ Replicas read_replicas(const Field& spec) {
   }
   size_t bytes = 0;
   const auto bounded = [&](std::string text, int line) {
-    if ((bytes += text.size()) > size_t{1} << 20)
-      refuse(line, "A container's command and variables pass 1 MiB.");
+    bytes += text.size();
+    if (bytes > size_t{1} << 20) refuse(line, "A container's command and variables pass 1 MiB.");
     return text;
   };
   for (const Field& variable : container["env"].items()) {

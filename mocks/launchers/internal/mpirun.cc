@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "lockstep/framework/text/text.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
@@ -97,8 +98,8 @@ std::vector<size_t> place(const std::vector<Slots>& hosts, const Mapping& mappin
   }
   for (int64_t extra = 0; extra < ranks - room; ++extra) ++free[extra % std::ssize(free)];
 
-  std::vector<size_t> open;
-  for (size_t i = 0; i < hosts.size(); ++i) open.push_back(i);
+  std::vector<size_t> open(hosts.size());
+  std::iota(open.begin(), open.end(), 0);
   std::vector<size_t> placed;
   while (std::ssize(placed) < ranks) {
     std::erase_if(open, [&](size_t host) { return free[host] <= 0; });
