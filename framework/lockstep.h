@@ -17,5 +17,7 @@
 #include "lockstep/framework/metrics/metrics.h"
 #include "lockstep/framework/module/sequential.h"
 #include "lockstep/framework/optim/schedulers.h"
+#include "lockstep/framework/optim/zero_redundancy_optimizer.h"
 #include "lockstep/framework/strategies/ddp_strategy.h"
+#include "lockstep/framework/strategies/sync_batch_norm.h"
 #include "lockstep/framework/trainer/trainer.h"

@@ -1,5 +1,7 @@
 #include "lockstep/mocks/mock_host.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "lockstep/framework/host/process_group.h"
 
 namespace lockstep::test {
@@ -11,6 +13,12 @@ MockHost::MockHost(Calls calls) : alone_(calls == Calls::kStandAlone) {
   ON_CALL(*this, init_process_group).WillByDefault(Invoke(this, &MockHost::connect));
   ON_CALL(*this, new_group).WillByDefault(Invoke(this, &MockHost::subgroup));
   ON_CALL(*this, warn).WillByDefault(Invoke(&target(), &Host::warn));
+  ON_CALL(*this, spawn).WillByDefault([this](const Spawn& call) {
+    if (!alone_) return target().spawn(call);
+    const auto restore = c10::make_scope_exit([this, own = variables_] { variables_ = own; });
+    for (const auto& [name, value] : call.workers.front().variables) set_env(name, value);
+    return call.work(call.input());
+  });
   if (alone_) return;
   ON_CALL(*this, relaunch).WillByDefault(Invoke(&target(), &Host::relaunch));
   ON_CALL(*this, run_command).WillByDefault(Invoke(&target(), &Host::run_command));

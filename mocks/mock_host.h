@@ -37,6 +37,8 @@ class MockHost : public ForwardingHost {
   MOCK_METHOD(ProcessGroupPtr, new_group, (const ProcessGroupPtr&, const SubgroupOptions&),
               (override));
   MOCK_METHOD(void, relaunch, (const std::vector<Child>&), (override));
+  /// Standing alone, it does the first worker's work in this process.
+  MOCK_METHOD(std::string, spawn, (const Spawn&), (override));
   MOCK_METHOD(int, run_command, (const std::vector<std::string>&), (override));
   MOCK_METHOD(void, warn, (const Warning&), (override));
 

@@ -37,8 +37,10 @@ lockstep_library(
     hdrs = ["matchers.h"],
     deps = [
         "//mocks/report",
+        "//mocks/report:records",
         "//third_party:gtest",
     ],
+    alwayslink = True,
 )
 
 lockstep_test(

@@ -86,6 +86,11 @@ Batch ToyModel::predict_step(const Batch& batch, int64_t /*index*/) {
 
 Optimizers ToyModel::configure_optimizers() { return torch::optim::SGD(parameters(), 0.1); }
 
+std::shared_ptr<Module> ToyModel::replicate() const {
+  if (typeid(*this) != typeid(ToyModel)) return Module::replicate();
+  return std::make_shared<ToyModel>(*net_->clone()->as<Sequential>());
+}
+
 std::optional<DataLoader> ToyModel::train_dataloader() {
   return DataLoader(random_data(), {.batch_size = 2});
 }

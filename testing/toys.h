@@ -41,6 +41,9 @@ class ToyModel : public Module {
   Batch predict_step(const Batch& batch, int64_t index) override;
   Optimizers configure_optimizers() override;
 
+  /// Only of a ToyModel itself: a subclass must say how it is replicated.
+  std::shared_ptr<Module> replicate() const override;
+
   std::optional<DataLoader> train_dataloader() override;
   DataLoaders test_dataloader() override;
 

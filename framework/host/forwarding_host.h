@@ -28,6 +28,8 @@ class ForwardingHost : public Host {
   int gpu_count() const override { return target_->gpu_count(); }
   GpuMemory gpu_memory(int index) const override { return target_->gpu_memory(index); }
   void relaunch(const std::vector<Child>& children) override { target_->relaunch(children); }
+  std::string spawn(const Spawn& spawn) override { return target_->spawn(spawn); }
+  bool replaying() const override { return target_->replaying(); }
   int run_command(const std::vector<std::string>& arguments) override {
     return target_->run_command(arguments);
   }

@@ -16,6 +16,7 @@
 
 #include "lockstep/framework/host/internal/children.h"
 #include "lockstep/framework/host/internal/network.h"
+#include "lockstep/framework/host/internal/workers.h"
 
 namespace lockstep {
 namespace {
@@ -71,6 +72,10 @@ class RealHost final : public Host, private Observer {
   void relaunch(const std::vector<Child>& children) override {
     for (const Child& child : children) internal::start_copy(child.rank, child.variables);
   }
+  std::string spawn(const Spawn& spawn) override {
+    return workers_.spawn(spawn, /*fork=*/interactive(), *this);
+  }
+  bool replaying() const override { return workers_.replaying(); }
   int run_command(const std::vector<std::string>& arguments) override {
     return internal::run_command(arguments);
   }
@@ -118,6 +123,7 @@ class RealHost final : public Host, private Observer {
   }
 
   mutable DiskFileSystem files_;
+  internal::Workers workers_;
   internal::Network network_;
   std::map<int, struct sigaction> previous_handlers_;
   JobFacts job_;

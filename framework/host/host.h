@@ -18,6 +18,7 @@
 #include "lockstep/framework/host/file_system.h"
 #include "lockstep/framework/host/machine.h"
 #include "lockstep/framework/host/observer.h"
+#include "lockstep/framework/host/spawn.h"
 #include "lockstep/framework/host/variables.h"
 #include "lockstep/framework/host/warning.h"
 
@@ -38,12 +39,6 @@ struct ProcessGroupOptions {
 struct SubgroupOptions {
   std::vector<int> ranks;  ///< Of the parent, in the subgroup's order. Empty means all.
   std::string backend;     ///< Empty means the parent's.
-};
-
-/// Another copy of this program, to be started with the same arguments.
-struct Child {
-  int rank = 0;         ///< How errors name it.
-  Variables variables;  ///< Set on top of this process's environment.
 };
 
 struct GpuMemory {
@@ -72,6 +67,11 @@ class Host : public Machine {
   /// Starts the children and returns. This process waits for them as it exits, and if any of them
   /// or this process dies, all end.
   virtual void relaunch(const std::vector<Child>& children) = 0;
+  /// Waits for the workers, and returns the first one's result. If any fails, it ends the others
+  /// and throws that failure, with its rank. In a worker it does not return.
+  virtual std::string spawn(const Spawn& spawn) = 0;
+  /// Whether this is a worker on its way to its call. What it would write has been written.
+  virtual bool replaying() const = 0;
   /// Runs a program from PATH, without a shell, and returns its exit status.
   virtual int run_command(const std::vector<std::string>& arguments) = 0;
 

@@ -70,9 +70,15 @@ std::filesystem::path CsvLogger::open(const std::filesystem::path& default_root_
   }
   const auto folder = root / fmt::format("{}{}", kVersionPrefix, *options_.version);
   files.create_directories(folder);
+  reopen(folder);
+  return folder;
+}
+
+void CsvLogger::reopen(const std::filesystem::path& folder) {
+  options_.version =
+      internal::parse_integer<int64_t>(folder.filename().string().substr(kVersionPrefix.size()));
   file_ = folder / "metrics.csv";
   columns_.clear();
-  return folder;
 }
 
 void CsvLogger::rewrite(const std::vector<std::string>& new_columns) {

@@ -26,6 +26,7 @@ class CsvLogger : public Logger {
   std::optional<int64_t> version() const { return options_.version; }
 
   std::filesystem::path open(const std::filesystem::path& default_root_dir) override;
+  void reopen(const std::filesystem::path& folder) override;
   void log_metrics(const LoggedValues& values, int64_t epoch, int64_t step) override;
 
  private:

@@ -18,6 +18,9 @@ class Logger {
     return default_root_dir;
   }
 
+  /// Takes the place of open() when that has been called in another process, as under ddp_spawn.
+  virtual void reopen(const std::filesystem::path& /*folder*/) {}
+
   virtual void log_metrics(const LoggedValues& values, int64_t epoch, int64_t step) = 0;
 };
 

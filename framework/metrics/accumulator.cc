@@ -194,6 +194,13 @@ void Accumulator::refuse_if_synced(std::string_view action) const {
 }
 
 void Accumulator::update(const MetricInputs& inputs) {
+  if (original_ != nullptr) {
+    std::vector<at::Tensor> moved = inputs.all().vec();
+    for (at::Tensor& input : moved) {
+      if (input.defined() && input.is_cuda()) input = input.to(original_->device_);
+    }
+    return original_->update(MetricInputs(at::TensorList(moved)));
+  }
   if (is_synced()) refuse_if_synced("update");
   const PlainMode plain;
   try {
@@ -264,9 +271,15 @@ void Accumulator::read_batch(const MetricInputs& inputs, const std::function<voi
   refuse_if_synced("run forward");
   {
     const PlainMode plain;
-    const auto back = c10::make_scope_exit([this, running = values()]() mutable {
+    std::vector<std::pair<Accumulator*, Accumulator*>> originals;
+    for (const Member& member : original_ != nullptr ? members() : std::vector<Member>()) {
+      originals.emplace_back(member.accumulator,
+                             std::exchange(member.accumulator->original_, nullptr));
+    }
+    const auto back = c10::make_scope_exit([&, running = values()]() mutable {
       if (is_synced()) unsync();
       set_values(std::move(running));
+      for (const auto& [replica, original] : originals) replica->original_ = original;
     });
     reset();
     update(inputs);

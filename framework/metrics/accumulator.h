@@ -21,6 +21,10 @@
 
 namespace lockstep {
 
+namespace internal {
+class InProcessStrategy;
+}
+
 /// A LibTorch module, so that a model that registers it takes it along between devices. Its states
 /// are not buffers: DDP leaves them alone, and so does a change of the model's dtype. Every method
 /// covers the accumulators registered in this one too. Not thread-safe.
@@ -106,6 +110,9 @@ class Accumulator : public torch::nn::Module {
   std::string short_name() const;
 
  private:
+  friend class Hooks;
+  friend class internal::InProcessStrategy;
+
   using Values = std::vector<internal::StateValue>;
   struct Member {
     std::string prefix;
@@ -138,6 +145,8 @@ class Accumulator : public torch::nn::Module {
   std::optional<Values> local_;
   Communicator ranks_;
   at::Device device_ = at::kCPU;
+  /// In a replica on another GPU: the original module's metric, which gets the updates.
+  Accumulator* original_ = nullptr;
 };
 
 /// Syncs for a scope.

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/metrics/accumulator.h"
 #include "lockstep/framework/module/internal/log_book.h"
 #include "lockstep/framework/module/module.h"
 
@@ -39,8 +40,8 @@ void Hooks::log(const std::string& name, const Accumulator& metric,
                 const LogOptions& options) const {
   refuse_in_predict(job(), name);
   internal::LogBook& logs = job().logs();
-  logs.metrics.add(job().module(), metric, {logs.context.evaluating, name, logs.context.key_suffix},
-                   options);
+  logs.metrics.add(job().module(), metric.original_ != nullptr ? *metric.original_ : metric,
+                   {logs.context.evaluating, name, logs.context.key_suffix}, options);
 }
 
 }  // namespace lockstep

@@ -17,8 +17,9 @@ namespace lockstep {
 class Module;
 
 namespace internal {
+class InProcessStrategy;
 class LogBook;
-}
+}  // namespace internal
 
 /// Which of the Trainer's methods was called.
 enum class Stage { kFit, kValidate, kTest, kPredict };
@@ -97,6 +98,7 @@ class Job {
   friend class Hooks;
   friend class Module;
   friend class Monitor;
+  friend class internal::InProcessStrategy;
 
   virtual internal::LogBook& logs() = 0;
   virtual void manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site) = 0;

@@ -41,6 +41,10 @@ Batch Module::predict_step(const Batch& /*batch*/, int64_t /*index*/) {
 
 Optimizers Module::configure_optimizers() { missing(*this, "configure_optimizers"); }
 
+std::shared_ptr<Module> Module::replicate() const {
+  missing(*this, "replicate, which dp and ddp2 need to make a copy for each GPU");
+}
+
 Batch Module::transfer_batch_to_device(const Batch& batch, at::Device device) {
   return batch.map([device](const at::Tensor& tensor) {
     return tensor.to(device, tensor.scalar_type(), /*non_blocking=*/device.is_cuda());

@@ -48,6 +48,10 @@ class Module : public torch::nn::Module, public Hooks {
   virtual void prepare_data() {}
   virtual Batch transfer_batch_to_device(const Batch& batch, at::Device device);
 
+  /// For "dp" and "ddp2": a new module with the same layers. Its values do not matter. It runs
+  /// steps on another GPU, and gets no hook.
+  virtual std::shared_ptr<Module> replicate() const;
+
   /// If false, training_step itself calls zero_grad, manual_backward and manual_step, and steps its
   /// schedulers.
   bool automatic_optimization = true;

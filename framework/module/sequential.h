@@ -16,6 +16,24 @@
 
 namespace lockstep {
 
+class Sequential;
+
+namespace internal {
+
+/// A strategy that takes over the forward pass of a Sequential.
+class LayerRunner {
+ public:
+  virtual ~LayerRunner() = default;
+  virtual at::Tensor run(Sequential& net, at::Tensor input) = 0;
+
+ protected:
+  /// Null gives the forward pass back.
+  static void set_runner(Sequential& net, LayerRunner* runner);
+  static at::Tensor run_layer(Sequential& net, size_t index, at::Tensor input);
+};
+
+}  // namespace internal
+
 /// Its layers are named by position, so parameters read "0.weight", as in torch.nn.Sequential.
 class Sequential : public torch::nn::Module {
  public:
@@ -29,8 +47,8 @@ class Sequential : public torch::nn::Module {
 
   /// Takes a module holder such as torch::nn::Linear, or a shared pointer to a module.
   template <typename Layer>
-  void push_back(Layer layer) {
-    const auto& added = layers_.emplace_back(std::move(layer));
+  void push_back(Layer&& layer) {
+    const auto& added = layers_.emplace_back(std::forward<Layer>(layer));
     register_module(std::to_string(layers_.size() - 1), added.ptr());
   }
 
@@ -38,12 +56,33 @@ class Sequential : public torch::nn::Module {
   torch::nn::Module& operator[](size_t index) const { return *layers_.at(index).ptr(); }
 
   at::Tensor forward(at::Tensor input) {
+    if (runner_ != nullptr) return runner_->run(*this, std::move(input));
     for (torch::nn::AnyModule& layer : layers_) input = layer.forward(std::move(input));
     return input;
   }
 
+  /// Works if the layers can be cloned, as those of torch::nn can.
+  std::shared_ptr<torch::nn::Module> clone(
+      const std::optional<at::Device>& device = std::nullopt) const override {
+    auto copy = std::make_shared<Sequential>();
+    for (const torch::nn::AnyModule& layer : layers_) copy->push_back(layer.clone(device));
+    return copy;
+  }
+
  private:
+  friend class internal::LayerRunner;
+
   std::vector<torch::nn::AnyModule> layers_;
+  internal::LayerRunner* runner_ = nullptr;
 };
+
+inline void internal::LayerRunner::set_runner(Sequential& net, LayerRunner* runner) {
+  net.runner_ = runner;
+}
+
+inline at::Tensor internal::LayerRunner::run_layer(Sequential& net, size_t index,
+                                                   at::Tensor input) {
+  return net.layers_[index].forward(std::move(input));
+}
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@ lockstep_library(
         "optimizers.cc",
         "scheduler.cc",
         "schedulers.cc",
+        "zero_redundancy_optimizer.cc",
     ],
     hdrs = [
         "clipping.h",
@@ -15,10 +16,12 @@ lockstep_library(
         "optimizers.h",
         "scheduler.h",
         "schedulers.h",
+        "zero_redundancy_optimizer.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
         "//framework:require",
+        "//framework/collectives",
         "//framework/state",
     ],
 )

@@ -1,7 +1,5 @@
 #include "lockstep/framework/strategies/ddp_strategy.h"
 
-#include "lockstep/framework/strategies/internal/replicas.h"
-
 namespace lockstep {
 
 void DdpStrategy::wrap(const Optimizers& optimizers, CallSite site) {
@@ -27,11 +25,6 @@ void DdpStrategy::backward(const at::Tensor& loss, const BackwardOptions& option
 
 void DdpStrategy::shadow_batch(bool reduce, CallSite site) {
   if (reduce) ddp_->reduce_gradients(site);
-}
-
-void DdpStrategy::begin_evaluation() {
-  internal::copy_from_rank_zero(module().buffers(), communicator(),
-                                internal::bucket_bytes(options().bucket_cap_mb), "buffers", {});
 }
 
 }  // namespace lockstep

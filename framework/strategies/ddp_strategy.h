@@ -19,7 +19,7 @@ class DdpStrategy : public Strategy {
   void backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site) override;
   void shadow_batch(bool reduce, CallSite site) override;
   /// Gives all ranks the same buffers, so that a sample's result does not depend on who gets it.
-  void begin_evaluation() override;
+  void begin_evaluation() override { share_buffers({}); }
 
  private:
   std::optional<DistributedDataParallel> ddp_;

@@ -6,6 +6,9 @@
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/optim/clipping.h"
 #include "lockstep/framework/optim/internal/optimizer_state.h"
+#include "lockstep/framework/optim/zero_redundancy_optimizer.h"
+#include "lockstep/framework/strategies/internal/placeholder.h"
+#include "lockstep/framework/strategies/internal/replicas.h"
 
 namespace lockstep {
 
@@ -51,11 +54,19 @@ void Strategy::wrap(const Optimizers& optimizers, CallSite /*site*/) {
 
 void Strategy::release(bool /*failed*/) {
   wrapped_ = false;
-  module_->zero_grad();
-  module_->to(at::kCPU);
+  Module* module = std::exchange(module_, nullptr);
+  module->zero_grad();
+  module->to(at::kCPU);
   for (const OptimizerPtr& optimizer : std::exchange(optimizers_, {})) {
     if (root_device().is_cuda()) internal::follow_parameters(*optimizer);
   }
+}
+
+void Strategy::share_buffers(CallSite site) const {
+  std::vector<at::Tensor> buffers = module_->buffers();
+  std::erase_if(buffers, internal::is_placeholder);
+  internal::copy_from_rank_zero(buffers, data_communicator(),
+                                internal::bucket_bytes(options_.bucket_cap_mb), "buffers", site);
 }
 
 at::Tensor Strategy::training_step(const Batch& batch, int64_t index) {
@@ -85,7 +96,8 @@ State Strategy::weights() { return state_dict(*module_); }
 void Strategy::load_weights(const State& weights) { load_state_dict(*module_, weights); }
 
 State Strategy::optimizer_state(const torch::optim::Optimizer& optimizer) {
-  return internal::optimizer_state(optimizer);
+  const auto* sharded = dynamic_cast<const ZeroRedundancyOptimizer*>(&optimizer);
+  return sharded != nullptr ? sharded->state_dict() : internal::optimizer_state(optimizer);
 }
 
 void Strategy::load_optimizer_state(torch::optim::Optimizer& optimizer, const State& state) {

@@ -44,6 +44,7 @@ class Strategy {
 
   /// Puts the module on its devices. It must outlive release().
   virtual void place(Module& module);
+  bool placed() const { return module_ != nullptr; }
   /// Prepares the module and its optimizers for fitting.
   virtual void wrap(const Optimizers& optimizers, CallSite site);
   bool wrapped() const { return wrapped_; }
@@ -68,7 +69,7 @@ class Strategy {
   virtual void end_evaluation() {}
 
   // What checkpoints hold is whole, whatever each rank has of it. Only rank 0's result counts.
-  // Saving also works after release().
+  // Optimizers can be saved after release() too.
 
   virtual State weights();
   virtual void load_weights(const State& weights);
@@ -79,6 +80,8 @@ class Strategy {
   Module& module() const { return *module_; }
   /// What place() does apart from moving the module.
   void adopt(Module& module);
+  /// Gives all ranks of data_communicator() the buffers of their first.
+  void share_buffers(CallSite site) const;
 
  private:
   StrategyOptions options_;

@@ -54,6 +54,14 @@ class ReferenceModel : public Module {
       optimizer = std::make_shared<optim::AdamW>(
           parameters(), optim::AdamWOptions(lr).weight_decay(arguments["weight_decay"]));
     }
+    if (recorded_.contains("zero")) {
+      const auto sharded =
+          std::make_shared<ZeroRedundancyOptimizer>(optimizer, job().communicator());
+      for (int64_t i = 0; i < std::ssize(parameters()); ++i) {
+        if (sharded->owns(i)) owned.push_back(named_parameters().keys()[i]);
+      }
+      return sharded;
+    }
     if (!recorded_.contains("step_lr")) return optimizer;
     const json& step = recorded_["step_lr"];
     return {optimizer,
@@ -61,6 +69,7 @@ class ReferenceModel : public Module {
   }
 
   std::vector<double> losses, rates, norms;
+  std::vector<std::string> owned;
 
  private:
   const json& recorded_;
@@ -138,10 +147,30 @@ TEST_P(RecordedTraining, GivesPyTorchsLossesAndWeights) {
           EXPECT_THAT(model.rates, Near(recorded["lr"]));
           EXPECT_THAT(model.norms, Near(recorded["grad_norm"]));
           expect_tensors(model, recorded["final_weights"]);
+          if (recorded.contains("zero"))
+            EXPECT_EQ(json(model.owned), recorded["owned_parameters"][rank]);
           if (recorded.contains("final_buffers"))
             expect_tensors(model, recorded["final_buffers"][rank]);
         });
   }
+}
+
+TEST_P(RecordedTraining, SyncedBatchNormGivesTheOneProcessResult) {
+  int compared = 0;
+  for (const json& joined : file["cases"]) {
+    for (const json& recorded : file["cases"]) {
+      if (recorded["name"] != joined.value("equals_sync_batch_norm_of", "")) continue;
+      ++compared;
+      run_case(
+          recorded, [](TrainerOptions& options) { options.sync_batchnorm = true; },
+          [&](ReferenceModel& model, int rank) {
+            EXPECT_THAT(model.losses, Near(joined["shard_loss"][rank]));
+            expect_tensors(model, joined["final_weights"]);
+            expect_tensors(model, joined["final_buffers"][0]);
+          });
+    }
+  }
+  EXPECT_EQ(compared, 2);
 }
 
 INSTANTIATE_TEST_SUITE_P(, RecordedTraining, Values("cpu", "gpu"),

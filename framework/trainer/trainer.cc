@@ -28,6 +28,25 @@ DataLoaders prepare(RunningJob& job, const DataLoaders& given, DataLoaders (Modu
   return loaders;
 }
 
+// Results are States, so that they can come back from spawned workers.
+
+State encode(const auto& entries) {
+  State state;
+  for (const auto& [name, value] : entries) state.set(name, value);
+  return state;
+}
+
+LoggedValues evaluate(RunningJob& job, Module& module, Stage stage,
+                      const std::function<DataLoaders()>& loaders) {
+  const State state = job.run(module, stage, [&] {
+    return encode(internal::evaluate(job, loaders(),
+                                     stage == Stage::kTest ? Phase::kTest : Phase::kValidate));
+  });
+  LoggedValues values;
+  for (const std::string& key : state.keys()) values[key] = state.get<double>(key);
+  return values;
+}
+
 }  // namespace
 
 Trainer::Trainer(TrainerOptions options) : job_(std::make_unique<RunningJob>(std::move(options))) {}
@@ -36,7 +55,10 @@ Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 Trainer::~Trainer() = default;
 
 void Trainer::fit(Module& module, const FitOptions& options, CallSite site) {
-  job_->run(module, Stage::kFit, [&] { internal::fit(*job_, options, site); });
+  job_->run(module, Stage::kFit, [&] {
+    internal::fit(*job_, options, site);
+    return State();
+  });
 }
 
 void Trainer::fit(Module& module, DataLoader train, DataLoaders validation, CallSite site) {
@@ -46,24 +68,16 @@ void Trainer::fit(Module& module, DataLoader train, DataLoaders validation, Call
 
 LoggedValues Trainer::validate(Module& module, const DataLoaders& loaders,
                                const std::filesystem::path& ckpt_path) {
-  LoggedValues values;
-  job_->run(module, Stage::kValidate, [&] {
-    values = internal::evaluate(
-        *job_, prepare(*job_, loaders, &Module::val_dataloader, "val_dataloader", ckpt_path),
-        Phase::kValidate);
+  return evaluate(*job_, module, Stage::kValidate, [&] {
+    return prepare(*job_, loaders, &Module::val_dataloader, "val_dataloader", ckpt_path);
   });
-  return values;
 }
 
 LoggedValues Trainer::test(Module& module, const DataLoaders& loaders,
                            const std::filesystem::path& ckpt_path) {
-  LoggedValues values;
-  job_->run(module, Stage::kTest, [&] {
-    values = internal::evaluate(
-        *job_, prepare(*job_, loaders, &Module::test_dataloader, "test_dataloader", ckpt_path),
-        Phase::kTest);
+  return evaluate(*job_, module, Stage::kTest, [&] {
+    return prepare(*job_, loaders, &Module::test_dataloader, "test_dataloader", ckpt_path);
   });
-  return values;
 }
 
 Batch Trainer::predict(Module& module, const DataLoader& loader,
@@ -73,11 +87,21 @@ Batch Trainer::predict(Module& module, const DataLoader& loader,
 
 std::vector<Batch> Trainer::predict(Module& module, const DataLoaders& loaders,
                                     const std::filesystem::path& ckpt_path) {
-  std::vector<Batch> results;
-  job_->run(module, Stage::kPredict, [&] {
-    results = internal::predict(*job_, prepare(*job_, loaders, &Module::predict_dataloader,
-                                               "predict_dataloader", ckpt_path));
+  const State all = job_->run(module, Stage::kPredict, [&] {
+    State state;
+    const DataLoaders chosen =
+        prepare(*job_, loaders, &Module::predict_dataloader, "predict_dataloader", ckpt_path);
+    int index = 0;
+    for (const Batch& batch : internal::predict(*job_, chosen))
+      state.set(std::to_string(index++), encode(batch));
+    return state;
   });
+  std::vector<Batch> results;
+  for (const std::string& loader : all.keys()) {
+    const auto tensors = all.get<State>(loader);
+    Batch& batch = results.emplace_back();
+    for (const std::string& name : tensors.keys()) batch.set(name, tensors.get<at::Tensor>(name));
+  }
   return results;
 }
 

@@ -47,6 +47,7 @@ lockstep_library(
         "internal/rendezvous.cc",
         "internal/simulated_backend.cc",
         "internal/simulated_host.cc",
+        "internal/workers.cc",
         "simulation.cc",
     ],
     hdrs = [
@@ -59,6 +60,7 @@ lockstep_library(
         "internal/simulated_backend.h",
         "internal/simulated_files.h",
         "internal/simulated_host.h",
+        "internal/workers.h",
         "internal/world.h",
         "simulation.h",
     ],

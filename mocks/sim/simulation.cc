@@ -48,9 +48,13 @@ Report run(World& world, std::chrono::milliseconds watchdog) {
   Records records;
   for (const auto& process : world.processes) {
     process->note_gpu_memory();
-    records.push_back(&process->record);
+    if (!process->spawning.stands_aside) records.push_back(&process->record);
   }
   const auto [outcome, message] = reach_verdict(world, records, stop);
+  for (const auto& process : world.processes) {
+    if (process->spawning.stands_aside && !process->spawning.caller)
+      records.push_back(&process->record);
+  }
   Report report{.seed = world.seed,
                 .outcome = outcome,
                 .message = message,

@@ -23,6 +23,7 @@ const Json& layers_of(const Json& model) {
 class FrozenLinear : public torch::nn::LinearImpl {
  public:
   using LinearImpl::LinearImpl;
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): layers have no virtual one.
   at::Tensor forward(const at::Tensor& input) {
     const at::NoGradGuard no_grad;
     return LinearImpl::forward(input);
@@ -44,7 +45,9 @@ void add_layer(Sequential& net, const Json& layer) {
 class ScenarioModel final : public Module {
  public:
   ScenarioModel(const Json& model, const MetricCollection& metrics)
-      : spec_(model), classifies_(model.value("loss", "") == "cross_entropy") {
+      : spec_(model),
+        blank_metrics_(metrics),
+        classifies_(model.value("loss", "") == "cross_entropy") {
     for (const Json& layer : layers_of(model)) add_layer(*layers_, layer);
     automatic_optimization = model.value("optimization", "") != "manual";
     if (metrics.children().empty()) return;
@@ -74,6 +77,9 @@ class ScenarioModel final : public Module {
   }
 
   Optimizers configure_optimizers() override { return make_optimizers(spec_, *this); }
+  std::shared_ptr<Module> replicate() const override {
+    return std::make_shared<ScenarioModel>(spec_, blank_metrics_);
+  }
 
  private:
   at::Tensor logged_loss(const std::string& prefix, const Batch& batch) {
@@ -101,6 +107,7 @@ class ScenarioModel final : public Module {
   }
 
   const Json& spec_;
+  MetricCollection blank_metrics_;
   bool classifies_;
   std::map<std::string, std::shared_ptr<MetricCollection>> metrics_;  ///< By their keys' prefix.
   std::shared_ptr<Sequential> layers_ = register_module("layers", std::make_shared<Sequential>());
@@ -111,6 +118,7 @@ ModelFacts check_registered(const Document& document, const Json& model) {
   const auto& models = RegisterModel::all();
   if (models.contains(name)) return {models.at(name).shape};
   std::vector<std::string> known;
+  known.reserve(models.size());
   for (const auto& [each, registered] : models) known.push_back(each);
   document.refuse("model.registered",
                   fmt::format("this program has no model \"{}\". It has registered {}.", name,

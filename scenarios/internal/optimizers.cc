@@ -3,6 +3,7 @@
 #include <torch/optim.h>
 
 #include "lockstep/framework/optim/schedulers.h"
+#include "lockstep/framework/optim/zero_redundancy_optimizer.h"
 #include "lockstep/scenarios/internal/fields.h"
 
 namespace lockstep::test::internal {
@@ -92,7 +93,10 @@ SchedulerPtr make_scheduler(const Json& from, const OptimizerPtr& optimizer) {
 }  // namespace
 
 Optimizers make_optimizers(const Json& model, const Module& module) {
-  const OptimizerPtr optimizer = make_optimizer(section(model, "optimizer"), module);
+  OptimizerPtr optimizer = make_optimizer(section(model, "optimizer"), module);
+  if (section(model, "optimizer").value("zero_redundancy", false)) {
+    optimizer = std::make_shared<ZeroRedundancyOptimizer>(optimizer, module.job().communicator());
+  }
   if (!model.contains("scheduler")) return optimizer;
   const Json& from = model["scheduler"];
   SchedulerOptions options;

@@ -39,7 +39,7 @@ std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
 }
 
 pid_t start(const std::string& program, const std::vector<std::string>& arguments, Variables env,
-            int inherited_descriptor = -1) {
+            const std::vector<int>& inherited = {}, bool silent = false) {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     if (const char* equals = std::strchr(*entry, '=')) {
       env.emplace(std::string(*entry, equals - *entry), equals + 1);
@@ -51,15 +51,22 @@ pid_t start(const std::string& program, const std::vector<std::string>& argument
 
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  if (inherited_descriptor >= 0) {
-    posix_spawn_file_actions_adddup2(&actions, inherited_descriptor, inherited_descriptor);
-  }
+  for (const int each : inherited) posix_spawn_file_actions_adddup2(&actions, each, each);
+  if (silent) posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
   pid_t pid = 0;
   const int error = posix_spawnp(&pid, program.c_str(), &actions, nullptr,
                                  pointers_to(arguments).data(), pointers_to(entries).data());
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) throw IoError(fmt::format("Cannot start {}: {}.", program, std::strerror(error)));
   return pid;
+}
+
+pid_t start_again(Variables variables, const std::vector<int>& inherited, bool silent) {
+  std::vector<std::string> arguments;
+  std::istringstream command_line(DiskFileSystem().read("/proc/self/cmdline"));
+  for (std::string each; std::getline(command_line, each, '\0');) arguments.push_back(each);
+  return start(std::filesystem::read_symlink("/proc/self/exe"), arguments, std::move(variables),
+               inherited, silent);
 }
 
 siginfo_t wait_for(pid_t pid, int flags = 0) {
@@ -77,13 +84,9 @@ class Copies {
   }
 
   void add(int rank, Variables variables) {
-    std::vector<std::string> arguments;
-    std::istringstream command_line(DiskFileSystem().read("/proc/self/cmdline"));
-    for (std::string each; std::getline(command_line, each, '\0');) arguments.push_back(each);
     variables[kParentPipe] = std::to_string(pipe_[0]);
     const std::scoped_lock lock(mutex_);
-    const pid_t pid = start(std::filesystem::read_symlink("/proc/self/exe"), arguments,
-                            std::move(variables), pipe_[0]);
+    const pid_t pid = start_again(std::move(variables), {pipe_[0]}, /*silent=*/false);
     running_.insert(pid);
     std::thread([this, rank, pid] { watch(rank, pid); }).detach();
   }
@@ -154,6 +157,10 @@ class Copies {
 }  // namespace
 
 void start_copy(int rank, const Variables& variables) { Copies::instance().add(rank, variables); }
+
+pid_t start_silent_copy(const Variables& variables, const std::vector<int>& inherited) {
+  return start_again(variables, inherited, /*silent=*/true);
+}
 
 void end_with_parent() {
   const char* value = std::getenv(kParentPipe);

@@ -49,14 +49,26 @@ void LogBook::log(const std::string& name, const at::Tensor& value, const LogOpt
                             .also_per_step = on_step && on_epoch};
   at::Tensor number = value.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
   if (number.dim() > 0) number = number.reshape({});
+  if (context.parts != nullptr && number.is_cuda()) number = number.to(ranks.device());
 
   if (on_epoch) (context.evaluating ? evaluation : training).add(key, number, weight, treatment);
   if (!on_step) return;
   // Ranks evaluate different numbers of batches, so there a collective per step could not pair.
-  if (options.sync_dist.has_value() && treatment.synced && !context.evaluating) {
-    number = across_ranks(number, weight, options.reduce_fx, key, ranks, site);
-  }
+  Treatment of_step = treatment;
+  of_step.synced &= options.sync_dist.has_value() && !context.evaluating;
+  if (context.parts != nullptr) return context.parts->add(key, number, weight, of_step);
+  if (of_step.synced) number = across_ranks(number, weight, options.reduce_fx, key, ranks, site);
   publish(key, number, treatment, /*per_step=*/true);
+}
+
+void LogBook::join_parts(const Tally& parts, const Communicator& ranks) {
+  for (const auto& [key, entry] : parts.entries()) {
+    const LogReduction reduction = entry.treatment.reduction;
+    at::Tensor number = reduction == LogReduction::kMean ? entry.total / entry.weight : entry.total;
+    if (entry.treatment.synced)
+      number = across_ranks(number, entry.weight, reduction, key, ranks, {});
+    publish(key, number, entry.treatment, /*per_step=*/true);
+  }
 }
 
 void LogBook::publish(const std::string& key, const at::Tensor& value, const Treatment& treatment,

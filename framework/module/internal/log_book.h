@@ -17,6 +17,8 @@ struct LogContext {
   bool evaluating = false;
   std::optional<int64_t> batch_size;  ///< Set during a batch.
   std::string key_suffix;             ///< Tells several loaders' values apart.
+  /// Set while a batch runs in parts on several GPUs: the step values of its parts so far.
+  Tally* parts = nullptr;
 };
 
 class LogBook {
@@ -28,6 +30,9 @@ class LogBook {
 
   void log(const std::string& name, const at::Tensor& value, const LogOptions& options,
            const Communicator& ranks, CallSite site);
+
+  /// Publishes the step values of a batch that ran in parts.
+  void join_parts(const Tally& parts, const Communicator& ranks);
 
   /// Reduces and publishes what the current loop has logged per epoch, and starts it afresh.
   /// Metric objects keep their states, for the epoch-end hooks, until `metrics` resets them.

@@ -44,13 +44,14 @@ class Tally {
   void merge(const State& state);
   void move_to_cpu();
 
- private:
   struct Entry {
     Treatment treatment;
     at::Tensor total;
     double weight = 0;
   };
+  const std::map<std::string, Entry>& entries() const { return entries_; }
 
+ private:
   void merge(const std::string& key, Entry entry);
   std::map<std::string, Treatment> synced_keys_of_all(const Communicator& ranks) const;
 

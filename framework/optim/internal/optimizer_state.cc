@@ -10,6 +10,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/optim/optimizers.h"
+#include "lockstep/framework/optim/zero_redundancy_optimizer.h"
 
 namespace lockstep::internal {
 namespace {
@@ -108,11 +109,20 @@ std::vector<std::pair<int64_t, State>> states_by_parameter(const State& state) {
   return states;
 }
 
+c10::IValue numbered(const std::map<int64_t, State>& states) {
+  c10::impl::GenericDict entries(c10::AnyType::get(), c10::AnyType::get());
+  for (const auto& [index, state] : states) entries.insert(index, state.value());
+  return entries;
+}
+
 }  // namespace
 
 State optimizer_state(const optim::Optimizer& optimizer) {
+  if (const auto* sharded = dynamic_cast<const ZeroRedundancyOptimizer*>(&optimizer)) {
+    return optimizer_state(sharded->local());
+  }
   const Codec codec = codec_of(optimizer);
-  c10::impl::GenericDict states(c10::AnyType::get(), c10::AnyType::get());
+  std::map<int64_t, State> states;
   std::vector<State> groups;
   int64_t index = 0;
   for (const auto& group : optimizer.param_groups()) {
@@ -120,7 +130,7 @@ State optimizer_state(const optim::Optimizer& optimizer) {
     for (const at::Tensor& parameter : group.params()) {
       const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
       if (codec.save != nullptr && found != optimizer.state().end()) {
-        states.insert(index, codec.save(*found->second).value());
+        states.emplace(index, codec.save(*found->second));
       }
       indices.push_back(index++);
     }
@@ -129,13 +139,16 @@ State optimizer_state(const optim::Optimizer& optimizer) {
   }
   State state;
   state.set("type", codec.type);
-  state.set("state", states);
+  state.set("state", numbered(states));
   state.set("param_groups", groups);
-  if (codec.save == nullptr) state.set("archive", archive_of(optimizer));
+  if (codec.save == nullptr) state.set("archives", std::vector{archive_of(optimizer)});
   return state;
 }
 
 void check_optimizer_state(const optim::Optimizer& optimizer, const State& state) {
+  if (const auto* sharded = dynamic_cast<const ZeroRedundancyOptimizer*>(&optimizer)) {
+    return check_optimizer_state(sharded->local(), state);
+  }
   std::vector<size_t> sizes;
   std::vector<size_t> saved_sizes;
   for (const auto& group : optimizer.param_groups()) sizes.push_back(group.params().size());
@@ -162,25 +175,64 @@ void check_optimizer_state(const optim::Optimizer& optimizer, const State& state
   }
 }
 
-void load_optimizer_state(optim::Optimizer& optimizer, const State& state) {
+void load_optimizer_state(optim::Optimizer& optimizer, const State& state,
+                          const std::function<bool(int64_t)>& wanted) {
   const Codec codec = codec_of(optimizer);
   const std::vector<at::Tensor> parameters = parameters_of(optimizer);
-  if (codec.load == nullptr) {
-    const auto bytes = state.get<at::Tensor>("archive");
-    torch::serialize::InputArchive archive;
-    archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(),
-                      parameters.empty() ? at::kCPU : parameters.front().device());
-    optimizer.load(archive);
+  if (auto* sharded = dynamic_cast<ZeroRedundancyOptimizer*>(&optimizer)) {
+    load_optimizer_state(sharded->local(), state, [&](int64_t i) { return sharded->owns(i); });
+  } else if (codec.load == nullptr) {
+    for (const at::Tensor& bytes : state.get_list<at::Tensor>("archives")) {
+      torch::serialize::InputArchive archive;
+      archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(),
+                        parameters.empty() ? at::kCPU : parameters.front().device());
+      optimizer.load(archive);
+    }
   } else {
     for (const auto& [index, fields] : states_by_parameter(state)) {
+      if (wanted && !wanted(index)) continue;
       optimizer.state()[parameters[index].unsafeGetTensorImpl()] =
           codec.load(fields, parameters[index]);
     }
+  }
+  for (int64_t i = 0; wanted && i < std::ssize(parameters); ++i) {
+    if (!wanted(i)) optimizer.state().erase(parameters[i].unsafeGetTensorImpl());
   }
   const std::vector<State> groups = state.get_list<State>("param_groups");
   for (size_t i = 0; i < groups.size(); ++i) {
     optimizer.param_groups()[i].options().set_lr(groups[i].get<double>("lr"));
   }
+}
+
+State gather_optimizer_state(const optim::Optimizer& optimizer, const Communicator& ranks,
+                             CallSite site) {
+  State whole = optimizer_state(optimizer);
+  std::map<int64_t, State> states;
+  std::vector<at::Tensor> archives;
+  for (const c10::IValue& value : ranks.gather_values(whole.value(), 0, "optimizer state", site)) {
+    const State part(value);
+    for (const auto& entry : states_by_parameter(part)) states.insert(entry);
+    if (part.contains("archives"))
+      archives.push_back(part.get_list<at::Tensor>("archives").front());
+  }
+  whole.set("state", numbered(states));
+  if (!archives.empty()) whole.set("archives", archives);
+  return whole;
+}
+
+std::optional<State> map_optimizer_state(
+    const State& state, const std::function<at::Tensor(int64_t, const at::Tensor&)>& change) {
+  if (state.contains("archives")) return std::nullopt;
+  std::map<int64_t, State> states;
+  for (const auto& [index, fields] : states_by_parameter(state)) {
+    for (const std::string& name : fields.keys()) {
+      const auto field = fields.get<c10::IValue>(name);
+      states[index].set(name, field.isTensor() ? change(index, field.toTensor()) : field);
+    }
+  }
+  State result(state.value().toGenericDict().copy());
+  result.set("state", numbered(states));
+  return result;
 }
 
 void follow_parameters(optim::Optimizer& optimizer) {

@@ -5,7 +5,10 @@
 #include "lockstep/framework/host/process_group.h"
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/framework/strategies/ddp_strategy.h"
+#include "lockstep/framework/strategies/internal/in_process_strategy.h"
+#include "lockstep/framework/strategies/internal/pipeline_strategy.h"
 #include "lockstep/framework/strategies/internal/replicas.h"
+#include "lockstep/framework/strategies/internal/zero_strategy.h"
 
 namespace lockstep::internal {
 namespace {
@@ -45,12 +48,18 @@ void check_options(const StrategyKind& kind, const StrategyOptions& options) {
 std::shared_ptr<Strategy> make_strategy(StrategyKind kind, const StrategyOptions& options) {
   if (kind.zero_stage > 0) kind.zero_stage = options.stage.value_or(kind.zero_stage);
   check_options(kind, options);
-  if (kind.replication == Replication::kNone)
-    return std::make_shared<SingleDeviceStrategy>(options);
-  if (kind.replication == Replication::kDdp && kind.zero_stage == 0) {
-    return std::make_shared<Named<DdpStrategy>>(kind, options);
+  switch (kind.replication) {
+    case Replication::kNone:
+      return std::make_shared<SingleDeviceStrategy>(options);
+    case Replication::kInProcess:
+    case Replication::kInProcessAndDdp:
+      return std::make_shared<Named<InProcessStrategy>>(kind, options);
+    case Replication::kPipeline:
+      return std::make_shared<Named<PipelineStrategy>>(kind, options);
+    default:
+      if (kind.zero_stage > 0) return std::make_shared<Named<ZeroStrategy>>(kind, options);
+      return std::make_shared<Named<DdpStrategy>>(kind, options);
   }
-  throw MisconfigurationError(fmt::format("strategy={} is not implemented.", kind.name));
 }
 
 }  // namespace lockstep::internal

@@ -59,9 +59,32 @@ State state_of_loops(const RunningJob& job, const Progress& position) {
   return loops;
 }
 
+Progress read_position(const State& checkpoint) {
+  const auto loops = checkpoint.get<State>("loops");
+  Progress position;
+  visit_position(position,
+                 [&]<typename T>(const char* key, T& field) { field = loops.get<T>(key); });
+  return position;
+}
+
+void restore_callbacks(RunningJob& job, const State& checkpoint) {
+  const auto saved = checkpoint.get<State>("callbacks");
+  for_each_keyed_callback(job, [&](const std::string& key, Callback& callback) {
+    if (saved.contains(key)) callback.load_state_dict(saved.get<State>(key));
+  });
+}
+
+State state_of_callbacks(RunningJob& job) {
+  State callbacks;
+  for_each_keyed_callback(job, [&](const std::string& key, const Callback& callback) {
+    if (const State state = callback.state_dict(); !state.keys().empty()) callbacks.set(key, state);
+  });
+  return callbacks;
+}
+
 }  // namespace
 
-State make_checkpoint(RunningJob& job, CallSite site) {
+State gather_job_state(RunningJob& job, CallSite site) {
   // First, so that a rank that saves alone is caught in a collective that says what it was doing.
   const std::vector<c10::IValue> ranks =
       job.communicator().gather_values(state_of_rank(job).value(), 0, kPurpose, site);
@@ -70,14 +93,8 @@ State make_checkpoint(RunningJob& job, CallSite site) {
   checkpoint.set(kFormatKey, kFormatVersion);
   checkpoint.set("epoch", position.epoch);
   checkpoint.set("global_step", position.global_step);
-  checkpoint.set("state_dict", job.strategy->weights());
   checkpoint.set("loops", state_of_loops(job, position));
-
-  State callbacks;
-  for_each_keyed_callback(job, [&](const std::string& key, const Callback& callback) {
-    if (const State state = callback.state_dict(); !state.keys().empty()) callbacks.set(key, state);
-  });
-  checkpoint.set("callbacks", callbacks);
+  checkpoint.set("callbacks", state_of_callbacks(job));
 
   std::vector<State> optimizers;
   for (const OptimizerPtr& optimizer : job.configured.optimizers()) {
@@ -92,30 +109,41 @@ State make_checkpoint(RunningJob& job, CallSite site) {
   checkpoint.set("lr_schedulers", schedulers);
   checkpoint.set("precision", job.precision->state_dict());
   checkpoint.set("ranks", ranks);
-  job.call(&Hooks::on_save_checkpoint, checkpoint);
   return checkpoint;
 }
 
 void write_checkpoint(RunningJob& job, const std::filesystem::path& path, CallSite site) {
-  const State checkpoint = make_checkpoint(job, site);
+  State checkpoint = job.state_from_workers
+                         ? State(job.state_from_workers->value().toGenericDict().copy())
+                         : gather_job_state(job, site);
+  checkpoint.set("state_dict",
+                 job.strategy->placed() ? job.strategy->weights() : state_dict(job.module()));
+  job.call(&Hooks::on_save_checkpoint, checkpoint);
   on_rank_zero(job.communicator(), kPurpose, site, [&] {
+    if (!job.is_global_zero()) return;  // The caller of another node's workers.
     write_atomically(current_host().files(), path, to_bytes(checkpoint.value()));
   });
 }
 
-Progress read_position(const State& checkpoint) {
-  const auto loops = checkpoint.get<State>("loops");
-  Progress position;
-  visit_position(position,
-                 [&]<typename T>(const char* key, T& field) { field = loops.get<T>(key); });
-  return position;
+State make_handover(RunningJob& job) {
+  State state;
+  state.set("state_dict", state_dict(job.module()));
+  state.set("generators", save_generators({}));
+  state.set("loops", state_of_loops(job, job.position));
+  state.set("logged", job.log_book.state_dict());
+  state.set("callbacks", state_of_callbacks(job));
+  state.set("precision", job.precision->state_dict());
+  return state;
 }
 
-void restore_callbacks(RunningJob& job, const State& checkpoint) {
-  const auto saved = checkpoint.get<State>("callbacks");
-  for_each_keyed_callback(job, [&](const std::string& key, Callback& callback) {
-    if (saved.contains(key)) callback.load_state_dict(saved.get<State>(key));
-  });
+void load_handover(RunningJob& job, const State& handover) {
+  job.precision->convert_module(job.module());
+  load_state_dict(job.module(), handover.get<State>("state_dict"));
+  load_generators(handover.get<State>("generators"), {});
+  job.position = read_position(handover);
+  job.log_book.load_state_dict(handover.get<State>("logged"));
+  restore_callbacks(job, handover);
+  job.precision->load_state_dict(handover.get<State>("precision"));
 }
 
 Resume::Resume(RunningJob& job, std::filesystem::path path)

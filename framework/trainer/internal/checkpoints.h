@@ -8,8 +8,14 @@
 
 namespace lockstep::internal {
 
-/// Every rank must call it. Only rank 0's result is whole.
-State make_checkpoint(RunningJob& job, CallSite site);
+/// A checkpoint without its weights, and before any hook has seen it. Every rank must call it, and
+/// only rank 0's result is whole.
+State gather_job_state(RunningJob& job, CallSite site);
+
+/// What passes from a caller to its spawned workers and back: weights, generator, position, logged
+/// values, and the states of the callbacks and the precision. Neither starts a collective.
+State make_handover(RunningJob& job);
+void load_handover(RunningJob& job, const State& handover);
 
 /// Every rank must call it.
 void write_checkpoint(RunningJob& job, const std::filesystem::path& path, CallSite site);
@@ -39,10 +45,6 @@ class Resume {
   Progress position_;
   std::vector<State> ranks_;
 };
-
-/// Restores the callbacks whose state `checkpoint` holds.
-void restore_callbacks(RunningJob& job, const State& checkpoint);
-Progress read_position(const State& checkpoint);
 
 /// For validate, test and predict: a checkpoint's weights, or a plain dictionary of them.
 void load_weights(RunningJob& job, const std::filesystem::path& path);

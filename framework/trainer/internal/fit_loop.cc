@@ -46,6 +46,7 @@ class FitLoop {
     job_.configured = job_.module().configure_optimizers();
     job_.first_ckpt_path = inputs_.ckpt_path.string();
     job_.step_began_at.reset();
+    job_.state_from_workers.reset();
     job_.log_book.metrics.resume(job_.module());
     const std::filesystem::path path = checkpoint_to_resume(job_, inputs_.ckpt_path);
     if (!path.empty()) resume_.emplace(job_, path).restore_weights();
@@ -60,6 +61,12 @@ class FitLoop {
   }
 
   void refuse_conflicts() const {
+    if (options_.sync_batchnorm && (joins() || job_.plan().own_gpus.size() > 1)) {
+      throw MisconfigurationError(
+          fmt::format("sync_batchnorm needs every device to run each batch norm at the same time, "
+                      "which {} rules out.",
+                      joins() ? "join_uneven_inputs" : "strategy=" + job_.plan().strategy.name));
+    }
     if (job_.module().automatic_optimization) return;
     const char* option = options_.accumulate_grad_batches > 1 ? "accumulate_grad_batches"
                          : joins()                            ? "join_uneven_inputs"

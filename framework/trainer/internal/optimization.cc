@@ -5,12 +5,15 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/module/monitor.h"
+#include "lockstep/framework/strategies/sync_batch_norm.h"
 
 namespace lockstep::internal {
 namespace {
 
 at::Tensor training_step(RunningJob& job, const Batch& batch) {
   const ScopedAutocast autocast(job.device().type(), job.precision->autocast_dtype());
+  std::optional<ScopedSyncBatchNorm> synced;
+  if (job.options.sync_batchnorm) synced.emplace(job.data_communicator());
   return job.strategy->training_step(batch, job.position.batch);
 }
 

@@ -4,6 +4,7 @@
 
 #include "lockstep/framework/checkpoint/internal/file.h"
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/state/pickle.h"
 #include "lockstep/framework/strategies/internal/make_strategy.h"
 #include "lockstep/framework/trainer/internal/checkpoints.h"
 #include "lockstep/framework/trainer/internal/optimization.h"
@@ -26,6 +27,14 @@ JobFacts facts_of(const Plan& plan, const Strategy& strategy) {
           .local_rank = placement.local_rank,
           .node_rank = placement.node_rank,
           .gpus = plan.own_gpus};
+}
+
+std::vector<Child> children_of(const Plan& plan, int first) {
+  std::vector<Child> children;
+  for (int i = first; i < std::ssize(plan.launch); ++i) {
+    children.push_back({.rank = plan.placement.rank + i, .variables = plan.launch[i]});
+  }
+  return children;
 }
 
 Phase first_phase(Stage stage) {
@@ -59,17 +68,12 @@ void RunningJob::choose_parts() {
 
 void RunningJob::launch() {
   Host& host = current_host();
-  choose_parts();  // Another Trainer may have launched since this one was made.
   host.observer().on_job_start(facts_of(plan_, *strategy));
   if (local_rank() == 0) {
     for (const Warning& warning : plan_.warnings) host.warn(warning);
   }
   if (!plan_.launch.empty()) {
-    std::vector<Child> children;
-    for (int i = 1; i < std::ssize(plan_.launch); ++i) {
-      children.push_back({.rank = global_rank() + i, .variables = plan_.launch[i]});
-    }
-    host.relaunch(children);
+    host.relaunch(children_of(plan_, /*first=*/1));
     for (const auto& [name, value] : plan_.launch.front()) host.set_env(name, value);
   }
   accelerator->setup_device(device());
@@ -79,7 +83,7 @@ void RunningJob::launch() {
 }
 
 void RunningJob::open_logger() {
-  if (!options.logger.object) return;
+  if (!options.logger.object || std::exchange(logger_opened_, true)) return;
   constexpr std::string_view kPurpose = "log folder";
   on_rank_zero(communicator(), kPurpose, {},
                [&] { log_dir_ = options.logger.object->open(options.default_root_dir); });
@@ -98,7 +102,7 @@ void RunningJob::attach(Module& module, std::deque<Attachment>& attachments) {
   for (Hooks* hooks : hooks_) attachments.emplace_back(*hooks, *this);
 }
 
-void RunningJob::run(Module& module, Stage stage, const std::function<void()>& loops) {
+State RunningJob::run(Module& module, Stage stage, const std::function<State()>& loops) {
   if (running_) throw Error("This Trainer is running already. A hook cannot call it again.");
   running_ = true;
   const auto stop_running = c10::make_scope_exit([this] { running_ = false; });
@@ -106,6 +110,49 @@ void RunningJob::run(Module& module, Stage stage, const std::function<void()>& l
   attach(module, attachments);
   stage_ = stage;
   loop = {.phase = first_phase(stage)};
+  if (!launched_) choose_parts();  // Another Trainer may have launched since this one was made.
+  const bool spawns = plan_.strategy.launching == Launching::kSpawn && !plan_.launch.empty();
+  return spawns ? spawn(loops) : run_here(loops);
+}
+
+State RunningJob::spawn(const std::function<State()>& loops) {
+  const auto hand_over = [this](State state) {
+    if (logger_opened_) state.set("log_dir", log_dir_.string());
+    return to_bytes(state.value());
+  };
+  const auto take_over = [this](const std::string& bytes) {
+    const State state(from_bytes(bytes));
+    load_handover(*this, state);
+    if (!state.contains("log_dir")) return state;
+    log_dir_ = state.get<std::string>("log_dir");
+    logger_opened_ = true;
+    if (is_global_zero()) options.logger.object->reopen(log_dir_);
+    return state;
+  };
+  const auto work = [&](const std::string& input) {
+    const auto as_caller = c10::make_scope_exit([this, plan = plan_] {
+      plan_ = plan;
+      launched_ = false;
+    });
+    choose_parts();
+    take_over(input);
+    const State result = run_here(loops);
+    State state = make_handover(*this);
+    state.set("result", result);
+    if (stage_ == Stage::kFit) state.set("for_checkpoint", gather_job_state(*this, {}));
+    return local_rank() == 0 ? hand_over(state) : std::string();
+  };
+  for (const Warning& warning : plan_.warnings) current_host().warn(warning);
+  const State state = take_over(current_host().spawn(
+      {children_of(plan_, /*first=*/0), [&] { return hand_over(make_handover(*this)); }, work}));
+  if (stage_ == Stage::kFit) state_from_workers = state.get<State>("for_checkpoint");
+  return state.get<State>("result");
+}
+
+State RunningJob::run_here(const std::function<State()>& loops) {
+  Module& module = *module_;
+  const Stage stage = stage_;
+  State result;
   log_book.context = {.evaluating = stage != Stage::kFit};
   try {
     if (!launched_) launch();
@@ -114,7 +161,7 @@ void RunningJob::run(Module& module, Stage stage, const std::function<void()>& l
     communicator().barrier("prepare_data");
     call(&Hooks::setup, stage);
     const ScopedMetricRanks metric_ranks(module, data_communicator());
-    run_placed(loops);
+    run_placed([&] { result = loops(); });
     if (stage == Stage::kFit) {
       current_host().observer().on_fit_end(module);
       call(&Hooks::on_fit_end);
@@ -127,6 +174,7 @@ void RunningJob::run(Module& module, Stage stage, const std::function<void()>& l
     call(&Hooks::on_exception, error);
     throw;
   }
+  return result;
 }
 
 void RunningJob::run_placed(const std::function<void()>& loops) {
@@ -147,7 +195,7 @@ void RunningJob::run_placed(const std::function<void()>& loops) {
 
 void RunningJob::release(bool failed) {
   vote.reset();
-  strategy->release(failed);
+  if (strategy->placed()) strategy->release(failed);
   log_book.move_to_cpu();
   log_book.metrics.suspend(*module_);
   current_host().observer().on_metrics(log_book.all());
@@ -182,6 +230,7 @@ void RunningJob::request_stop() {
 
 void RunningJob::save_checkpoint(const std::filesystem::path& path, CallSite site) {
   std::deque<Attachment> attachments;
+  if (current_host().replaying()) return;
   if (!running_) attach(module(), attachments);
   write_checkpoint(*this, path, site);
 }

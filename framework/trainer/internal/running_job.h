@@ -16,8 +16,9 @@ class RunningJob final : public Job {
   explicit RunningJob(TrainerOptions given);
 
   /// Launches and connects if that has not happened, and runs `loops` between the setup and
-  /// teardown hooks, with the module on its device.
-  void run(Module& module, Stage stage, const std::function<void()>& loops);
+  /// teardown hooks, with the module on its device. Under a spawning strategy all that happens in
+  /// workers, from which only what `loops` returns and the job's state come back.
+  State run(Module& module, Stage stage, const std::function<State()>& loops);
 
   /// Calls a hook of the callbacks and the module, each in its turn.
   template <typename Hook, typename... Arguments>
@@ -73,6 +74,8 @@ class RunningJob final : public Job {
   std::string first_ckpt_path;  ///< The one that `fit` was given.
   std::optional<Vote> vote;     ///< While fitting.
   ProcessGroupPtr side_group;
+  /// In the caller of spawned workers: what a checkpoint needs from the last of them that fitted.
+  std::optional<State> state_from_workers;
 
  private:
   LogBook& logs() override { return log_book; }
@@ -81,6 +84,8 @@ class RunningJob final : public Job {
 
   void choose_parts();
   void launch();
+  State spawn(const std::function<State()>& loops);
+  State run_here(const std::function<State()>& loops);
   void open_logger();
   void attach(Module& module, std::deque<Attachment>& attachments);
   void run_placed(const std::function<void()>& loops);
@@ -88,6 +93,7 @@ class RunningJob final : public Job {
 
   Plan plan_;
   bool launched_ = false;
+  bool logger_opened_ = false;
   bool running_ = false;
   Module* module_ = nullptr;
   Stage stage_ = Stage::kFit;

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -57,6 +58,10 @@ struct ProcessRecord {
   /// A process that has not got as far as a rank goes by its place in the launch.
   int rank() const { return job ? job->rank : index; }
 };
+
+/// While a spawned worker replays the program, and while it exits, it holds what this makes. The
+/// GoogleTest support sets it, so that the caller's assertions are not reported again.
+inline std::shared_ptr<void> (*make_replay_scope)() = [] { return std::shared_ptr<void>(); };
 
 using Records = std::vector<const ProcessRecord*>;
 

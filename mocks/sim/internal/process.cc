@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
@@ -71,14 +72,17 @@ void Process::run() {
   const ScopedGpuProcess gpu_scope(gpus_);
   const std::unique_ptr<Host> host = make_simulated_host(*this);
   const ScopedHost host_scope(*host);
+  if (spawning.assignment) spawning.replay_scope = make_replay_scope();
+  const auto leave = c10::make_scope_exit([this] { on_process_end(*this); });
   try {
     world_.program();
+    if (spawning.assignment) throw Error(lockstep::internal::kWorkerNeverArrived);
     for (const auto& pending : std::exchange(unfinished_, {})) wait_for(*pending);
     if (!killed()) record.finished = true;
   } catch (const Killed&) {
     throw;
   } catch (...) {
-    fail(classify(std::current_exception()));
+    if (!passes_on_workers_failure(*this)) fail(classify(std::current_exception()));
   }
   unfinished_.clear();
 }
@@ -113,7 +117,7 @@ void Process::fail(Failure failure) {
   if (killed() || record.failure) return;
   record.failure = std::move(failure);
   if (!world_.has_cause()) world_.first_failure = &record;
-  world_.scheduler.stop_clock();
+  if (spawning.caller == nullptr) world_.scheduler.stop_clock();  // A caller may handle it.
 }
 
 void Process::die(const std::string& reason) {
@@ -125,7 +129,7 @@ void Process::die(const std::string& reason) {
 
 void Process::note_gpu_memory() {
   if (killed()) return;
-  record.peak_gpu_bytes = gpus_->peak_bytes();
+  record.peak_gpu_bytes = std::max(record.peak_gpu_bytes, gpus_->peak_bytes());
   if (!record.gpu_bytes_at_exit) record.gpu_bytes_at_exit = gpus_->allocated_bytes();
 }
 

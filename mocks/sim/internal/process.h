@@ -8,6 +8,7 @@
 
 #include "lockstep/mocks/report/internal/process_record.h"
 #include "lockstep/mocks/sim/internal/process_globals.h"
+#include "lockstep/mocks/sim/internal/workers.h"
 #include "lockstep/mocks/sim/internal/world.h"
 
 namespace lockstep::test::internal {
@@ -46,6 +47,7 @@ class Process final : public Task {
   void note_gpu_memory();
 
   ProcessRecord record;
+  Spawning spawning;
   /// Says what is about to touch a GPU, for the record of first touches.
   std::string_view activity;
   std::set<int> caught_signals;

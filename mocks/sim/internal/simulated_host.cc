@@ -52,6 +52,8 @@ class SimulatedHost final : public Host {
                               .accessible_gpus = process_.accessible_gpus()});
     }
   }
+  std::string spawn(const Spawn& spawn) override { return spawn_workers(process_, spawn); }
+  bool replaying() const override { return process_.spawning.assignment.has_value(); }
   int run_command(const std::vector<std::string>& arguments) override {
     if (alive()) world_.commands.push_back(arguments);
     return 0;

@@ -1,0 +1,39 @@
+// Points optimizers at this rank's slices of their parameters, and translates their state between
+// slices and whole tensors. That is right for any optimizer that treats elements alike.
+#pragma once
+
+#include <map>
+
+#include "lockstep/framework/collectives/communicator.h"
+#include "lockstep/framework/optim/optimizers.h"
+
+namespace lockstep::internal {
+
+class ShardedOptimizers {
+ public:
+  /// By parameter.
+  using Shards = std::map<const void*, at::Tensor>;
+
+  /// Throws MisconfigurationError, before changing any, for an optimizer that is not known to treat
+  /// elements alike, or that trains a tensor without a shard.
+  ShardedOptimizers(const Optimizers& optimizers, const Shards& shards, Communicator ranks);
+
+  /// Gives the optimizers their parameters back. Their state stays here, on the CPU, for saving.
+  void release();
+
+  /// Every rank must call it.
+  State whole_state(const torch::optim::Optimizer& optimizer) const;
+  void load_whole_state(torch::optim::Optimizer& optimizer, const State& state) const;
+
+ private:
+  struct Entry {
+    OptimizerPtr optimizer;
+    std::vector<at::Tensor> parameters;
+    std::optional<State> parked;
+  };
+
+  Communicator ranks_;
+  std::map<const torch::optim::Optimizer*, Entry> entries_;
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,26 @@
+// Makes batch norm take its statistics from the batches of all ranks. The Trainer's sync_batchnorm
+// option puts one around each training step. In a loop of your own:
+//
+//   const ScopedSyncBatchNorm synced(ranks);
+//   loss = loss_of(model->forward(x));   // With plain torch::nn::BatchNorm layers.
+#pragma once
+
+#include "lockstep/framework/collectives/communicator.h"
+
+namespace lockstep {
+
+/// Applies to every batch norm in training mode that the calling thread runs, and to its backward
+/// pass, whenever that comes. All ranks must run the same ones. Their batches may differ in size,
+/// and may be empty.
+class ScopedSyncBatchNorm {
+ public:
+  explicit ScopedSyncBatchNorm(const Communicator& ranks);
+  ScopedSyncBatchNorm(const ScopedSyncBatchNorm&) = delete;
+  ScopedSyncBatchNorm& operator=(const ScopedSyncBatchNorm&) = delete;
+  ~ScopedSyncBatchNorm();
+
+ private:
+  c10::intrusive_ptr<c10d::ProcessGroup> previous_;
+};
+
+}  // namespace lockstep
