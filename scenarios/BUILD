@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 lockstep_library(
     name = "format",
@@ -59,4 +59,16 @@ filegroup(
     name = "library",
     srcs = glob(["library/**"]),
     visibility = ["//visibility:public"],
+)
+
+lockstep_test(
+    name = "scenario_test",
+    size = "medium",
+    data = glob(["samples/*"]) + [":library"],
+    deps = [
+        ":format",
+        ":scenarios",
+        "//testing:support",
+        "//testing/reference",
+    ],
 )

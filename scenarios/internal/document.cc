@@ -113,8 +113,10 @@ std::optional<Json> parse_scalar(const YAML::Node& node, const Json& schema) {
     return value;
   }
   if (schema.contains("format")) {
-    if (schema["format"] == "size") return parse_bytes(text);
-    return parse_seconds(text);
+    const auto found = [](const auto& value) {
+      return value ? std::optional(Json(*value)) : std::nullopt;
+    };
+    return schema["format"] == "size" ? found(parse_bytes(text)) : found(parse_seconds(text));
   }
   if (schema.contains("enum")) {
     const Json word = lower_case(trim(text));
