@@ -13,6 +13,7 @@
 #include "lockstep/framework/data/torch_dataset.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/host/notes.h"
 #include "lockstep/framework/loggers/csv_logger.h"
 #include "lockstep/framework/metrics/metrics.h"
 #include "lockstep/framework/module/sequential.h"

@@ -63,9 +63,11 @@ Report attempt(const RunOptions& options, int restart_count, const std::function
   // Restarted processes are new ones, whose unseeded generators start elsewhere.
   const uint64_t seed =
       restart_count == 0 ? options.seed : Digest().add(options.seed).add(restart_count).value();
-  return simulate(
-      cluster, processes, program,
-      {.seed = seed, .watchdog = options.watchdog, .working_directory = options.working_directory});
+  return simulate(cluster, processes, program,
+                  {.seed = seed,
+                   .watchdog = options.watchdog,
+                   .working_directory = options.working_directory,
+                   .checks = options.checks});
 }
 
 // Carries over what is true of the whole job. The rest of a report is about its last attempt.
@@ -91,7 +93,7 @@ Report run(RunOptions options, const std::function<void()>& program) {
   if (options.working_directory.empty()) options.working_directory = scratch.emplace().path();
   Report report = attempt(options, 0, program);
   while (report.restarts < options.restarts && report.outcome != Outcome::kCompleted &&
-         report.outcome != Outcome::kMisconfigured) {
+         report.outcome != Outcome::kMisconfigured && report.outcome != Outcome::kDiverged) {
     if (const auto change = options.after_restart) change(options);
     Report next = attempt(options, report.restarts + 1, program);
     continue_from(report, next);

@@ -58,6 +58,8 @@ struct RunOptions {
   std::chrono::milliseconds watchdog = std::chrono::minutes(1);
   /// Where the job's relative paths start. By default a scratch folder, removed after the run.
   std::filesystem::path working_directory;
+  /// Looks for silent errors, such as replicas that differ. Turn it off if they are meant to.
+  bool checks = true;
 };
 
 /// The most nodes that a made-up cluster can have.

@@ -52,13 +52,22 @@ DataLoader::DataLoader(Stream stream) : stream_(std::move(stream)) {
 
 Batches DataLoader::open(const Shard& shard, Reading reading, const Position& from) const {
   Batches batches;
+  const bool training = reading == Reading::kTraining;
+  batches.pass_ = {.training = training,
+                   .epoch = shard.epoch,
+                   .shard = shard.rank,
+                   .shards = shard.world_size,
+                   .resumed = from.samples > 0};
   if (stream_) {
     batches.source_ = stream_(shard);
     for (int64_t skipped = 0; skipped < from.batches && batches.next(); ++skipped) {
     }
     return batches;
   }
-  const bool training = reading == Reading::kTraining;
+  batches.pass_.dataset = dataset_.get();
+  batches.pass_.dataset_size = dataset_->size();
+  batches.pass_.shuffled = options_.shuffle;
+  if (options_.drop_last) batches.pass_.may_drop = (options_.batch_size - 1) * shard.world_size;
   batches.dataset_ = dataset_;
   batches.batch_size_ = options_.batch_size;
   batches.indices_ = sample_indices(dataset_->size(), shard,

@@ -17,6 +17,7 @@
 
 #include "lockstep/framework/data/dataset.h"
 #include "lockstep/framework/data/sampler.h"
+#include "lockstep/framework/host/observer.h"
 
 namespace lockstep {
 
@@ -53,6 +54,8 @@ class Batches {
   std::optional<int64_t> remaining() const;
   /// The dataset's indices of the last batch returned. Empty for a stream.
   std::span<const int64_t> last_indices() const;
+  /// What the host's observer is told of this pass.
+  const DataPass& pass() const { return pass_; }
 
  private:
   friend class DataLoader;
@@ -64,6 +67,7 @@ class Batches {
   size_t end_ = 0;
   BatchSource source_;
   std::optional<Batch> ahead_;
+  DataPass pass_;
 };
 
 class DataLoader {

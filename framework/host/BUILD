@@ -59,6 +59,7 @@ lockstep_library(
         "internal/gloo.h",
         "internal/network.h",
         "internal/workers.h",
+        "notes.h",
         "observer.h",
         "process_group.h",
         "spawn.h",

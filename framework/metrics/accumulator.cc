@@ -289,6 +289,15 @@ void Accumulator::read_batch(const MetricInputs& inputs, const std::function<voi
   update(inputs);
 }
 
+int64_t Accumulator::kept_bytes() const {
+  int64_t bytes = 0;
+  for (const Entry& entry : entries()) {
+    if (!entry.state->is_list()) continue;
+    for (const at::Tensor& item : entry.state->value) bytes += static_cast<int64_t>(item.nbytes());
+  }
+  return bytes;
+}
+
 void Accumulator::persistent(bool persistent) {
   for (const Entry& entry : entries()) entry.state->persistent = persistent;
 }

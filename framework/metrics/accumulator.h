@@ -71,6 +71,9 @@ class Accumulator : public torch::nn::Module {
   /// CheckpointError for several if a tensor state is reduced by kMean or kNone.
   void restore(const std::vector<State>& snapshots);
 
+  /// The size of the list states, which grow with every update.
+  int64_t kept_bytes() const;
+
   at::Device device() const { return device_; }
   void to(at::Device device, bool non_blocking = false) override;
   void to(at::Device device, at::ScalarType dtype, bool non_blocking = false) override;

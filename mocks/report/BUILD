@@ -12,11 +12,19 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "finding",
+    hdrs = ["finding.h"],
+    torch = False,
+    visibility = ["//visibility:public"],
+)
+
+lockstep_library(
     name = "report",
     srcs = ["report.cc"],
     hdrs = ["report.h"],
     visibility = ["//visibility:public"],
     deps = [
+        ":finding",
         ":text",
         "//framework:errors",
     ],

@@ -11,6 +11,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "lockstep/mocks/report/finding.h"
+
 namespace lockstep::test {
 
 /// The root cause of how a job ended. The earliest cause wins over its effects.
@@ -28,13 +30,6 @@ enum class Outcome {
 /// As reports spell it, such as "collective_mismatch".
 std::string_view to_string(Outcome outcome);
 std::ostream& operator<<(std::ostream& out, Outcome outcome);
-
-/// A warning about a job, whatever its outcome.
-struct Finding {
-  std::string code;
-  std::vector<int> ranks;
-  std::string message;
-};
 
 struct RankReport {
   int rank = 0;

@@ -68,6 +68,7 @@ lockstep_library(
     deps = [
         ":calls",
         ":scheduler",
+        "//mocks/checks:probe",
         "//mocks/report:records",
     ],
 )

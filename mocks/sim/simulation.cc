@@ -13,6 +13,10 @@ namespace internal {
 namespace {
 
 Failure reach_verdict(const World& world, const Records& records, Scheduler::Stop stop) {
+  // All the replicas completed that step, so whatever else went wrong came later.
+  if (world.checks && world.checks->divergence()) {
+    return {Outcome::kDiverged, "diverged: " + *world.checks->divergence()};
+  }
   if (world.first_failure != nullptr) return diagnose_failure(records, *world.first_failure);
   if (world.mismatch) return diagnose_mismatch(records, *world.mismatch);
   if (const auto problem = world.rendezvous.diagnose()) {
@@ -61,6 +65,7 @@ Report run(World& world, std::chrono::milliseconds watchdog) {
                 .commands = world.commands,
                 .virtual_seconds = std::chrono::duration<double>(world.scheduler.now()).count(),
                 .trace_digest = fmt::format("{:016x}", world.scheduler.trace().value())};
+  if (world.checks) report.findings = world.checks->findings();
   summarize(std::move(records), world.cluster, world.launch, report);
   return report;
 }
@@ -77,6 +82,7 @@ Report simulate(const Cluster& cluster, const Launch& launch, const std::functio
                         .working_directory = options.working_directory,
                         .scheduler = internal::Scheduler(options.seed, options.watchdog),
                         .rendezvous = internal::Rendezvous(cluster, launch)};
+  if (options.checks) world.checks.emplace();
   internal::protect_real_environment();
   // With more, each rank would grow a thread pool, and sums would depend on the machine's cores.
   const int threads = at::get_num_threads();

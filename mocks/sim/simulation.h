@@ -19,6 +19,7 @@ struct SimulationOptions {
   std::chrono::milliseconds watchdog = std::chrono::minutes(1);
   /// Where the relative paths of the hosts' files start.
   std::filesystem::path working_directory;
+  bool checks = true;  ///< For errors that would be silent.
 };
 
 /// Calls `program` once for each process. One simulation can run at a time.

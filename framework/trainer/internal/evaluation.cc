@@ -83,11 +83,16 @@ void for_each_batch(RunningJob& job, const DataLoaders& loaders, const Visit& vi
     job.loop.dataloader_index = i;
     job.loop.num_batches = limit;
     if (loaders.size() > 1) job.log_book.context.key_suffix = fmt::format("/dataloader_idx_{}", i);
+    Observer& observer = current_host().observer();
+    const bool observed = job.stage() == Stage::kFit && job.phase() == Phase::kValidate;
+    if (observed) observer.on_pass_start(batches.pass());
     for (int64_t index = 0; index != limit && !batches.done(); ++index) {
-      const Batch batch = job.begin_batch(*batches.next());
-      visit(batch, index, batches.last_indices());
+      const Batch loaded = *batches.next();
+      if (observed) observer.on_samples(/*training=*/false, loaded, batches.last_indices());
+      visit(job.begin_batch(loaded), index, batches.last_indices());
       job.end_batch();
     }
+    if (observed) observer.on_pass_end(/*training=*/false, batches.remaining() == 0);
   }
   job.log_book.context.key_suffix.clear();
   job.strategy->end_evaluation();

@@ -141,6 +141,7 @@ class FitLoop {
     const Communicator& ranks = job_.data_communicator();
     batches_ = training_->open({ranks.rank(), ranks.world_size(), position_.epoch},
                                Reading::kTraining, {position_.batch, position_.samples});
+    current_host().observer().on_pass_start(batches_.pass());
     std::optional<int64_t> total = batches_.remaining();
     if (total) *total += position_.batch;
     job_.loop.num_batches = batches_in(options_.limit_train_batches, total, "limit_train_batches");
@@ -188,7 +189,11 @@ class FitLoop {
     const int64_t step = position_.global_step;
     current_host().observer().on_train_batch(index);
     std::optional<Batch> batch;
-    if (has_batch_) batch = job_.begin_batch(*batches_.next());
+    if (has_batch_) {
+      const Batch loaded = *batches_.next();
+      current_host().observer().on_samples(/*training=*/true, loaded, batches_.last_indices());
+      batch = job_.begin_batch(loaded);
+    }
     look_ahead(index + 1);
     const PlaceInStep place{
         .first = number_in_step == 1,
@@ -241,6 +246,7 @@ class FitLoop {
   }
 
   void end_epoch() {
+    current_host().observer().on_pass_end(/*training=*/true, batches_.remaining() == 0);
     // An epoch that is cut short keeps its totals, for the run that will finish it.
     LogBook& logs = job_.log_book;
     const State totals = position_.data_finished ? State() : logs.training.state_dict();

@@ -76,6 +76,7 @@ void backward(RunningJob& job, const at::Tensor& loss, const BackwardOptions& op
   const ScopedAutocast full_precision(job.device().type(), std::nullopt);
   const at::Tensor scaled = loss.defined() ? job.precision->scale_loss(loss) : loss;
   if (loss.defined()) job.call(&Hooks::on_before_backward, scaled);
+  if (loss.defined()) current_host().observer().on_loss(loss);
   if (options.reduce) job.vote->post();
   job.strategy->backward(scaled, options, site);
   if (loss.defined()) job.call(&Hooks::on_after_backward);
@@ -90,7 +91,11 @@ void step_optimizer(RunningJob& job, torch::optim::Optimizer& optimizer) {
 }
 
 void count_step(RunningJob& job) {
-  current_host().observer().on_global_step(++job.position.global_step);
+  Observer& observer = current_host().observer();
+  observer.on_global_step(++job.position.global_step);
+  const int replicas = job.data_communicator().world_size();
+  const int groups = job.communicator().world_size() / replicas;
+  observer.on_optimizer_step(job.module(), {job.communicator().rank() % groups, replicas});
 }
 
 void step_schedulers(RunningJob& job, Interval interval, bool on_plateau) {

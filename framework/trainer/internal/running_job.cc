@@ -161,6 +161,7 @@ State RunningJob::run_here(const std::function<State()>& loops) {
     communicator().barrier("prepare_data");
     call(&Hooks::setup, stage);
     const ScopedMetricRanks metric_ranks(module, data_communicator());
+    if (stage == Stage::kFit) current_host().observer().on_fit_start();
     run_placed([&] { result = loops(); });
     if (stage == Stage::kFit) {
       current_host().observer().on_fit_end(module);

@@ -56,7 +56,17 @@ Process::Process(World& world, const ProcessSpec& spec)
           GpuProcessOptions{.accessible = spec.accessible_gpus,
                             .visible_devices = visible_devices,
                             .seed = seed_of_next_process(world, "gpu"),
-                            .on_first_touch = [this](int gpu) { note_first_touch(gpu); }})) {}
+                            .on_first_touch = [this](int gpu) { note_first_touch(gpu); }})) {
+  if (!world.checks) return;
+  probe = std::make_unique<Probe>(
+      Probe::Outlets{.observe = [this](const Observation& observation) { observe(observation); },
+                     .warn = [this](const Warning& warning) { record.warnings.push_back(warning); },
+                     .gpu_bytes = [this] { return gpus_->allocated_bytes(); }});
+}
+
+void Process::observe(const Observation& observation) {
+  world_.checks->add(record.rank(), observation);
+}
 
 void Process::note_first_touch(int gpu) {
   if (killed()) return;
@@ -76,12 +86,14 @@ void Process::run() {
   const auto leave = c10::make_scope_exit([this] { on_process_end(*this); });
   try {
     world_.program();
+    if (probe && !killed()) probe->flush();
     if (spawning.assignment) throw Error(lockstep::internal::kWorkerNeverArrived);
     for (const auto& pending : std::exchange(unfinished_, {})) wait_for(*pending);
     if (!killed()) record.finished = true;
   } catch (const Killed&) {
     throw;
   } catch (...) {
+    if (probe && !killed()) probe->flush();
     if (!passes_on_workers_failure(*this)) fail(classify(std::current_exception()));
   }
   unfinished_.clear();

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/mocks/checks/probe.h"
 #include "lockstep/mocks/report/internal/process_record.h"
 #include "lockstep/mocks/sim/internal/process_globals.h"
 #include "lockstep/mocks/sim/internal/workers.h"
@@ -39,6 +40,9 @@ class Process final : public Task {
   /// Marks an operation of this process as done, and wakes the process if it was waiting for it.
   void complete(Pending& pending);
 
+  /// Passes on what the probe has seen.
+  void observe(const Observation& observation);
+
   /// Records why the process ends. Only the first reason counts.
   void fail(Failure failure);
   /// Ends the calling process as an uncaught signal would.
@@ -47,6 +51,7 @@ class Process final : public Task {
   void note_gpu_memory();
 
   ProcessRecord record;
+  std::unique_ptr<Probe> probe;  ///< Null if the checks are off.
   Spawning spawning;
   /// Says what is about to touch a GPU, for the record of first touches.
   std::string_view activity;

@@ -10,6 +10,8 @@ ProcessRecord* Recorder::live_record() {
   return scheduler.check_alive() ? &process_.record : nullptr;
 }
 
+Probe* Recorder::live_probe() { return live_record() != nullptr ? process_.probe.get() : nullptr; }
+
 void Recorder::on_job_start(const JobFacts& facts) {
   ProcessRecord* record = live_record();
   if (record == nullptr) return;
@@ -23,6 +25,7 @@ void Recorder::on_job_start(const JobFacts& facts) {
 }
 
 void Recorder::on_train_batch(int64_t index) {
+  if (Probe* probe = live_probe()) probe->measure_memory(step());
   if (ProcessRecord* record = live_record()) {
     record->batches_started = index + 1;
     record->data_ran_out = false;
@@ -41,6 +44,7 @@ void Recorder::on_global_step(int64_t global_step) {
 }
 
 void Recorder::on_fit_end(const torch::nn::Module& module) {
+  if (Probe* probe = live_probe()) probe->on_fit_end();
   ProcessRecord* record = live_record();
   if (record == nullptr) return;
   record->gpu_bytes_at_exit = process_.gpus().allocated_bytes();
@@ -67,6 +71,45 @@ void Recorder::on_fit_end(const torch::nn::Module& module) {
 
 void Recorder::on_metrics(const std::map<std::string, double>& metrics) {
   if (ProcessRecord* record = live_record()) record->metrics = metrics;
+}
+
+void Recorder::on_fit_start() {
+  if (Probe* probe = live_probe()) probe->on_fit_start();
+}
+
+void Recorder::on_pass_start(const DataPass& pass) {
+  if (Probe* probe = live_probe()) probe->on_pass_start(step(), pass);
+}
+
+void Recorder::on_samples(bool training, const Batch& batch, std::span<const int64_t> indices) {
+  if (Probe* probe = live_probe()) probe->on_samples(training, batch, indices);
+}
+
+void Recorder::on_pass_end(bool training, bool whole) {
+  if (Probe* probe = live_probe()) probe->on_pass_end(training, whole);
+}
+
+void Recorder::on_loss(const at::Tensor& loss) {
+  if (Probe* probe = live_probe()) probe->on_loss(step(), loss);
+}
+
+void Recorder::on_optimizer_step(const torch::nn::Module& module, const Replicas& replicas) {
+  if (Probe* probe = live_probe()) probe->on_optimizer_step(step(), module, replicas);
+}
+
+void Recorder::on_noted_step(const torch::nn::Module& module, const StepNotes& notes) {
+  on_global_step(step() + 1);
+  if (Probe* probe = live_probe())
+    probe->on_noted_step(step(), module, notes, process_.record.rank(), world_size());
+}
+
+void Recorder::on_noted_validation(const Batch& batch) {
+  if (Probe* probe = live_probe())
+    probe->on_noted_validation(step(), batch, process_.record.rank(), world_size());
+}
+
+void Recorder::on_failure(const std::exception& /*error*/) {
+  if (Probe* probe = live_probe()) probe->flush();
 }
 
 }  // namespace lockstep::test::internal

@@ -118,6 +118,9 @@ CallBackend::WorkPtr SimulatedBackend::start(Call call) {
   }
 
   const Label& label = current_label();
+  if (process.probe && call.reduces()) {
+    process.probe->on_reduction(call.inputs, label.purpose.empty() || label.purpose == "gradients");
+  }
   request->summary = {.operation = call.operation,
                       .group = group_->id(),
                       .purpose = std::string(label.purpose),

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "lockstep/mocks/checks/checks.h"
 #include "lockstep/mocks/gpu/virtual_gpus.h"
 #include "lockstep/mocks/launchers/launch.h"
 #include "lockstep/mocks/report/internal/diagnosis.h"
@@ -29,6 +30,7 @@ struct World {
   std::vector<std::unique_ptr<Process>> processes;
   int groups_made = 0;
   std::vector<std::vector<std::string>> commands;
+  std::optional<Checks> checks;
 
   // The root cause. At most one of the two is set, by whichever came first.
   const ProcessRecord* first_failure = nullptr;
