@@ -115,7 +115,8 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
   const Events events(internal::read_events(document));
   Json setup = internal::setup_of(document, /*restarted=*/false);
 
-  RunOptions run_options{.seed = options.seed.value_or(document.root.value("seed", uint64_t{0}))};
+  RunOptions run_options{.seed = options.seed.value_or(document.root.value("seed", uint64_t{0})),
+                         .timeline = options.timeline};
   internal::apply_setup(setup, document, run_options);
   run_options.after_restart = [&](RunOptions& next) {
     setup = internal::setup_of(document, /*restarted=*/true);

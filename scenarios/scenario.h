@@ -37,6 +37,7 @@ std::vector<std::filesystem::path> find_scenarios(const std::filesystem::path& p
 
 struct ScenarioOptions {
   std::optional<uint64_t> seed;  ///< By default the file's.
+  bool timeline = false;         ///< For a page or a trace.
 };
 
 struct ScenarioResult {

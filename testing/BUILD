@@ -11,17 +11,45 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "seed",
+    srcs = ["seed.cc"],
+    hdrs = ["seed.h"],
+    torch = False,
+    deps = [
+        "//framework:require",
+        "//framework/text",
+    ],
+)
+
+lockstep_library(
+    name = "replay_listener",
+    testonly = True,
+    srcs = ["internal/replay_listener.cc"],
+    torch = False,
+    visibility = ["//visibility:private"],
+    deps = [
+        ":seed",
+        "//mocks/report:text",
+        "//third_party:gtest",
+    ],
+    alwayslink = True,
+)
+
+lockstep_library(
     name = "run",
     srcs = [
+        "internal/restarts.cc",
         "ranks.cc",
         "run.cc",
     ],
     hdrs = [
+        "internal/restarts.h",
         "ranks.h",
         "run.h",
     ],
     deps = [
         ":scratch_folder",
+        ":seed",
         "//framework:require",
         "//framework/cluster",
         "//framework/collectives",
@@ -36,6 +64,7 @@ lockstep_library(
     srcs = ["matchers.cc"],
     hdrs = ["matchers.h"],
     deps = [
+        ":replay_listener",
         "//mocks/report",
         "//mocks/report:records",
         "//third_party:gtest",

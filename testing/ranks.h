@@ -14,6 +14,7 @@
 
 #include "lockstep/framework/collectives/communicator.h"
 #include "lockstep/mocks/report/report.h"
+#include "lockstep/testing/seed.h"
 
 namespace lockstep::test {
 
@@ -21,7 +22,7 @@ struct RanksOptions {
   int world_size = 2;
   /// Under "nccl" each rank has a virtual GPU of its own, and under "gloo" the CPU.
   std::string backend = "gloo";
-  uint64_t seed = 0;
+  uint64_t seed = default_seed();
 };
 
 Report run_ranks(const RanksOptions& options, const std::function<void(const Communicator&)>& body);

@@ -9,6 +9,7 @@
 #include "lockstep/framework/internal/digest.h"
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/mocks/sim/simulation.h"
+#include "lockstep/testing/internal/restarts.h"
 #include "lockstep/testing/scratch_folder.h"
 
 namespace lockstep::test {
@@ -49,13 +50,14 @@ Cluster make_cluster(const RunOptions& options) {
   return cluster;
 }
 
-Report attempt(const RunOptions& options, int restart_count, const std::function<void()>& program) {
-  restarts_so_far = restart_count;
+Report attempt(const RunOptions& options, internal::Restarts& restarts,
+               const std::function<void()>& program) {
+  const int restart_count = restarts_so_far = restarts.count();
   Cluster cluster;
   Launch processes;
   try {
     cluster = make_cluster(options);
-    processes = launch(options.launcher, cluster, restart_count);
+    processes = restarts.launch(options.launcher, cluster);
   } catch (const MisconfigurationError& error) {
     return {.outcome = Outcome::kMisconfigured,
             .message = fmt::format("misconfigured: {}", error.what())};
@@ -67,12 +69,16 @@ Report attempt(const RunOptions& options, int restart_count, const std::function
                   {.seed = seed,
                    .watchdog = options.watchdog,
                    .working_directory = options.working_directory,
-                   .checks = options.checks});
+                   .checks = options.checks,
+                   .timeline = options.timeline,
+                   .elapsed = restarts.elapsed()});
 }
 
 // Carries over what is true of the whole job. The rest of a report is about its last attempt.
-void continue_from(const Report& earlier, Report& report) {
+void continue_from(Report earlier, Report& report) {
   report.restarts = earlier.restarts + 1;
+  std::ranges::move(report.attempts, std::back_inserter(earlier.attempts));
+  report.attempts = std::move(earlier.attempts);
   report.virtual_seconds += earlier.virtual_seconds;
   report.trace_digest =
       fmt::format("{:016x}", Digest().add(earlier.trace_digest).add(report.trace_digest).value());
@@ -91,12 +97,16 @@ int restart_count() { return restarts_so_far; }
 Report run(RunOptions options, const std::function<void()>& program) {
   std::optional<ScratchFolder> scratch;
   if (options.working_directory.empty()) options.working_directory = scratch.emplace().path();
-  Report report = attempt(options, 0, program);
-  while (report.restarts < options.restarts && report.outcome != Outcome::kCompleted &&
-         report.outcome != Outcome::kMisconfigured && report.outcome != Outcome::kDiverged) {
-    if (const auto change = options.after_restart) change(options);
-    Report next = attempt(options, report.restarts + 1, program);
-    continue_from(report, next);
+  internal::seed_in_use = {options.seed, default_seed()};
+  internal::Restarts restarts;
+  Report report;
+  for (bool again = true; again;) {
+    const bool is_first = restarts.count() == 0;
+    if (const auto change = options.after_restart; change && !is_first) change(options);
+    Report next = attempt(options, restarts, program);
+    if (next.attempts.empty()) next.attempts.push_back({next.outcome, next.message});
+    again = restarts.follow(next, options.restarts);
+    if (!is_first) continue_from(std::move(report), next);
     report = std::move(next);
   }
   report.seed = options.seed;

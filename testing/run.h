@@ -17,6 +17,7 @@
 
 #include "lockstep/mocks/launchers/launcher.h"
 #include "lockstep/mocks/report/report.h"
+#include "lockstep/testing/seed.h"
 
 namespace lockstep::test {
 
@@ -49,17 +50,20 @@ struct RunOptions {
   bool interactive = false;       ///< The program runs in a notebook or REPL.
   Launcher launcher;
   /// How often a job that has failed or been requeued is started again, in the same folder.
+  /// torchrun's --max-restarts needs no help from this.
   int restarts = 0;
   /// Called before each restart, and may change the options.
   std::function<void(RunOptions&)> after_restart;
   /// Decides the schedule, and the first seed of each process's generators.
-  uint64_t seed = 0;
+  uint64_t seed = default_seed();
   /// How long, in wall-clock time, a process may run without a collective or a training batch.
   std::chrono::milliseconds watchdog = std::chrono::minutes(1);
   /// Where the job's relative paths start. By default a scratch folder, removed after the run.
   std::filesystem::path working_directory;
   /// Looks for silent errors, such as replicas that differ. Turn it off if they are meant to.
   bool checks = true;
+  /// Keeps every collective of every rank in Report::attempts, for a picture.
+  bool timeline = false;
 };
 
 /// The most nodes that a made-up cluster can have.

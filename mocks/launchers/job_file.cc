@@ -10,6 +10,7 @@
 #include "lockstep/mocks/launchers/internal/manifest.h"
 #include "lockstep/mocks/launchers/internal/programs.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
+#include "lockstep/mocks/launchers/internal/slurm_time.h"
 #include "lockstep/mocks/launchers/internal/tracer.h"
 
 namespace lockstep::test {
@@ -144,7 +145,9 @@ JobFile read_script(const std::string& text, const std::string& file_name,
   Tracer tracer(job.cluster, &slurm);
   tracer.run_script(text, slurm.batch);
   launch_training(tracer, /*restart_count=*/0, remarks, job);
-  if (!tracer.training()->by_launcher) warn_of_unreachable_signal(slurm, remarks);
+  const Start& training = *tracer.training();
+  if (!training.by_launcher) warn_of_unreachable_signal(slurm, remarks);
+  job.launch.time_limit = read_time_limit(options, {training.by_launcher, training.replaces_shell});
   return job;
 }
 

@@ -1,6 +1,7 @@
 // A made-up cluster, and the processes that a launcher starts on it.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -40,6 +41,14 @@ struct ProcessSpec {
   std::optional<std::vector<int>> accessible_gpus;
 };
 
+/// At its end the job gets SIGTERM, and SIGKILL 30 seconds later.
+struct TimeLimit {
+  std::chrono::seconds length{};
+  int warning_signal = 0;               ///< 0 if none reaches the program.
+  std::chrono::seconds warning_lead{};  ///< The warning comes at least so long before the end.
+  bool warns_children = true;           ///< It also reaches processes that the program starts.
+};
+
 struct Launch {
   std::vector<ProcessSpec> processes;
   /// For each node, the physical GPUs that a scheduler reserved. Empty without a scheduler.
@@ -49,6 +58,7 @@ struct Launch {
   /// Further names by which a node is reached, such as that of a pod: name to node index.
   std::map<std::string, int> host_aliases;
   std::vector<Warning> warnings;
+  std::optional<TimeLimit> time_limit;
 };
 
 }  // namespace lockstep::test

@@ -9,6 +9,7 @@
 #include "lockstep/mocks/launchers/internal/slurm_job.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
 #include "lockstep/mocks/launchers/internal/slurm_step.h"
+#include "lockstep/mocks/launchers/internal/slurm_time.h"
 #include "lockstep/mocks/launchers/internal/torchrun.h"
 #include "lockstep/mocks/launchers/job_file.h"
 #include "lockstep/mocks/launchers/shell/shell.h"
@@ -98,7 +99,8 @@ Launch start(const SlurmLauncher& slurm, const Cluster& cluster, int restart_cou
   Launch launch{.processes = slurm.srun ? start_step(job, cluster, {.env = job.batch.env})
                                         : std::vector{job.batch},
                 .allocated_gpus = allocated_gpus(job, cluster),
-                .warnings = remarks.warnings()};
+                .warnings = remarks.warnings(),
+                .time_limit = read_time_limit(job.options, {.in_step = slurm.srun})};
   // A requeued job starts new agents, which have restarted nothing.
   if (slurm.torchrun) run_torchrun(*slurm.torchrun, cluster, /*restart_count=*/0, launch);
   return launch;

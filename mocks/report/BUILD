@@ -21,7 +21,10 @@ lockstep_library(
 lockstep_library(
     name = "report",
     srcs = ["report.cc"],
-    hdrs = ["report.h"],
+    hdrs = [
+        "report.h",
+        "timeline.h",
+    ],
     visibility = ["//visibility:public"],
     deps = [
         ":finding",

@@ -12,6 +12,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "lockstep/mocks/report/finding.h"
+#include "lockstep/mocks/report/timeline.h"
 
 namespace lockstep::test {
 
@@ -47,6 +48,14 @@ struct RankReport {
   std::string output;             ///< What the process printed through its host or std::cout.
 };
 
+/// One start of a job's processes, and how it ended.
+struct Attempt {
+  Outcome outcome = Outcome::kCompleted;
+  std::string message;
+  bool killed = false;  ///< The cause was a signal that a process did not catch.
+  Timeline timeline;    ///< Empty unless it was asked for.
+};
+
 struct Report {
   uint64_t seed = 0;
   Outcome outcome = Outcome::kCompleted;
@@ -69,6 +78,8 @@ struct Report {
   std::vector<std::pair<std::string, at::Tensor>> weights;
   /// The commands that the job ran, such as scontrol. The harness only records them.
   std::vector<std::vector<std::string>> commands;
+
+  std::vector<Attempt> attempts;  ///< One more than `restarts`.
 
   double virtual_seconds = 0;
   std::string trace_digest;  ///< Covers every scheduling decision and collective.

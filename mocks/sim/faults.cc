@@ -1,11 +1,7 @@
 #include "lockstep/mocks/sim/faults.h"
 
-#include <csignal>
-#include <cstring>
-
-#include <fmt/format.h>
-
 #include "lockstep/mocks/sim/internal/process.h"
+#include "lockstep/mocks/sim/internal/signals.h"
 
 namespace lockstep::test {
 
@@ -13,13 +9,8 @@ using internal::Process;
 
 void raise_signal(int signal) {
   Process& process = Process::current();
-  if (signal != SIGKILL && process.caught_signals.contains(signal)) {
-    process.pending_signal = signal;
-  } else if (signal != SIGCHLD && signal != SIGCONT && signal != SIGURG && signal != SIGWINCH) {
-    const char* name = ::sigabbrev_np(signal);
-    process.die(name != nullptr ? fmt::format("It was killed by SIG{}.", name)
-                                : fmt::format("It was killed by signal {}.", signal));
-  }
+  internal::deliver_signal(process, signal);
+  process.world().scheduler.check_alive();
 }
 
 void cut_off() { Process::current().record.cut_off = true; }

@@ -7,6 +7,7 @@
 #include "lockstep/mocks/report/internal/summary.h"
 #include "lockstep/mocks/report/internal/text.h"
 #include "lockstep/mocks/sim/internal/process.h"
+#include "lockstep/mocks/sim/internal/signals.h"
 
 namespace lockstep::test {
 namespace internal {
@@ -66,6 +67,9 @@ Report run(World& world, std::chrono::milliseconds watchdog) {
                 .virtual_seconds = std::chrono::duration<double>(world.scheduler.now()).count(),
                 .trace_digest = fmt::format("{:016x}", world.scheduler.trace().value())};
   if (world.checks) report.findings = world.checks->findings();
+  const bool killed = world.first_failure != nullptr && world.first_failure->killed_by_signal;
+  report.attempts.push_back(
+      {outcome, message, killed, world.keeps_history ? make_timeline(world, records) : Timeline()});
   summarize(std::move(records), world.cluster, world.launch, report);
   return report;
 }
@@ -80,9 +84,11 @@ Report simulate(const Cluster& cluster, const Launch& launch, const std::functio
                         .program = program,
                         .seed = options.seed,
                         .working_directory = options.working_directory,
+                        .keeps_history = options.timeline,
                         .scheduler = internal::Scheduler(options.seed, options.watchdog),
                         .rendezvous = internal::Rendezvous(cluster, launch)};
   if (options.checks) world.checks.emplace();
+  internal::schedule_time_limit(world, options.elapsed);
   internal::protect_real_environment();
   // With more, each rank would grow a thread pool, and sums would depend on the machine's cores.
   const int threads = at::get_num_threads();

@@ -20,6 +20,9 @@ struct SimulationOptions {
   /// Where the relative paths of the hosts' files start.
   std::filesystem::path working_directory;
   bool checks = true;  ///< For errors that would be silent.
+  bool timeline = false;
+  /// How much of the launch's time limit earlier attempts have used.
+  std::chrono::nanoseconds elapsed{};
 };
 
 /// Calls `program` once for each process. One simulation can run at a time.

@@ -11,6 +11,7 @@
 #include "lockstep/mocks/launchers/internal/slurm_batch.h"
 #include "lockstep/mocks/launchers/internal/slurm_notation.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
+#include "lockstep/mocks/launchers/internal/slurm_time.h"
 
 namespace lockstep::test::launchers {
 namespace {
@@ -26,21 +27,9 @@ int limited(int64_t count) {
   return static_cast<int>(count);
 }
 
-/// M, M:S, H:M:S, D-H, D-H:M or D-H:M:S.
-void check_time_limit(const Option* time) {
-  if (time == nullptr) return;
-  const std::string text = lockstep::internal::lower_case(time->text());
-  if (text == "infinite" || text == "unlimited" || text == "-1") return;
-  if (text.empty() || text.find_first_not_of("0123456789:-") != std::string::npos ||
-      std::ranges::count(text, ':') > 2 || std::ranges::count(text, '-') > 1) {
-    refuse(time->line, "sbatch refuses {}. Write MINUTES, HOURS:MINUTES:SECONDS or DAYS-HOURS.",
-           time->written());
-  }
-}
-
 /// The request, once sbatch has checked it and worked out what its options imply.
 Resources settle(const Options& options, Remarks& remarks) {
-  check_time_limit(options.find("time"));
+  read_time_limit(options);
   Resources r(options);
   if (r.tasks_per_gpu && (r.gpus_per_task || r.tasks_per_node)) {
     refuse(options.line("ntasks-per-gpu"), "sbatch refuses --ntasks-per-gpu beside --{}. Keep one.",

@@ -186,7 +186,8 @@ Options submission_options(const Variables& env, std::string_view command_line) 
                                          {"SBATCH_GPU_BIND", "gpu-bind"},
                                          {"SBATCH_GRES", "gres"},
                                          {"SBATCH_JOB_NAME", "job-name"},
-                                         {"SBATCH_SIGNAL", "signal"}}) {
+                                         {"SBATCH_SIGNAL", "signal"},
+                                         {"SBATCH_TIMELIMIT", "time"}}) {
     if (env.contains(variable)) options.add({option, {env.at(variable)}});
   }
   options.add(sbatch_table().parse_all(split_directive(command_line, 0)));

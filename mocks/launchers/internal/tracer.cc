@@ -70,7 +70,13 @@ std::string Tracer::run(std::span<const Word> words, const ProcessSpec& process,
   }
   if (name == "wait" && !launcher_line_ && !beside_others_) ++stage_;
   if (name == "wait") return "";
-  if (const auto inner = unwrap(words)) return run(*inner, process, background);
+  if (const auto inner = unwrap(words)) {
+    const bool replaces_shell = name == "exec" && !launcher_line_ && !background;
+    const bool outer = std::exchange(in_exec_, in_exec_ || replaces_shell);
+    std::string output = run(*inner, process, background);
+    in_exec_ = outer;
+    return output;
+  }
   if (name == "env") return run_env(words.subspan(1), process, background);
   if (name == "srun" || name == "mpirun" || name == "mpiexec")
     return run_launcher(words, process, background);
@@ -240,6 +246,7 @@ std::string Tracer::record(std::span<const Word> words, Agent run, bool by_torch
     starts_.push_back({.command = {words.begin(), words.end()},
                        .by_torchrun = by_torchrun,
                        .by_launcher = launcher_line_.has_value(),
+                       .replaces_shell = in_exec_,
                        .line = launcher_line_.value_or(run.line),
                        .lines = lines_});
   }

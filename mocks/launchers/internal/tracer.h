@@ -20,8 +20,9 @@ struct Start {
   Words command;            ///< Of the first run.
   std::vector<Agent> runs;  ///< Their options are empty unless `by_torchrun`.
   bool by_torchrun = false;
-  bool by_launcher = false;  ///< srun or mpirun.
-  int line = 0;              ///< Of the outermost command.
+  bool by_launcher = false;     ///< srun or mpirun.
+  bool replaces_shell = false;  ///< The batch script runs it by exec.
+  int line = 0;                 ///< Of the outermost command.
   /// Where its variables, and the options of srun or mpirun, were written.
   std::map<std::string, int> lines;
 };
@@ -70,6 +71,7 @@ class Tracer {
   int64_t processes_ = 0;
   std::optional<int> launcher_line_;  ///< Set while inside srun or mpirun.
   bool beside_others_ = false;
+  bool in_exec_ = false;
 };
 
 }  // namespace lockstep::test::launchers

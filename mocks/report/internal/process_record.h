@@ -41,6 +41,7 @@ struct ProcessRecord {
   std::optional<std::chrono::nanoseconds> sleeping_for;
   bool in_rendezvous = false;
   bool cut_off = false;
+  bool killed_by_signal = false;
 
   std::vector<int> own_gpus;                ///< Physical. The first is the root device.
   std::map<int, std::string> gpus_touched;  ///< Physical GPU to what touched it first.

@@ -19,6 +19,9 @@ std::string format_bytes(int64_t bytes);
 /// "1 batch" or "3 batches".
 std::string format_count(int64_t count, const std::string& one, const std::string& many);
 
+/// `text` as one word of a shell command, in quotes if it needs them.
+std::string shell_word(const std::string& text);
+
 /// Indented lines with aligned columns. A row's last cell may overhang those of longer rows.
 std::string format_table(const std::vector<std::vector<std::string>>& rows);
 

@@ -48,6 +48,7 @@ Process::Process(World& world, const ProcessSpec& spec)
     : record{.index = static_cast<int>(world.processes.size()),
              .node = spec.node,
              .host = world.cluster.nodes.at(spec.node).name},
+      history(world.keeps_history ? std::make_unique<History>(*this) : nullptr),
       world_(world),
       accessible_gpus_(spec.accessible_gpus),
       globals_(spec.env, seed_of_next_process(world, "cpu"), record.output),
@@ -107,6 +108,7 @@ void Process::on_terminate() {
 
 void Process::track(std::shared_ptr<Pending> pending) {
   std::erase_if(unfinished_, [](const auto& each) { return each->done; });
+  if (history) history->on_post(pending);
   unfinished_.push_back(std::move(pending));
 }
 
@@ -119,6 +121,7 @@ void Process::wait_for(const Pending& pending) {
 
 void Process::complete(Pending& pending) {
   pending.done = true;
+  if (history) history->on_complete(pending);
   if (awaited_ != &pending) return;
   awaited_ = nullptr;
   record.waiting_in.reset();
@@ -128,14 +131,21 @@ void Process::complete(Pending& pending) {
 void Process::fail(Failure failure) {
   if (killed() || record.failure) return;
   record.failure = std::move(failure);
+  if (history && !record.killed_by_signal)
+    history->mark(std::string(to_string(record.failure->outcome)));
   if (!world_.has_cause()) world_.first_failure = &record;
   if (spawning.caller == nullptr) world_.scheduler.stop_clock();  // A caller may handle it.
 }
 
-void Process::die(const std::string& reason) {
+void Process::kill(const std::string& reason) {
+  record.killed_by_signal = true;
   note_gpu_memory();
   fail({Outcome::kCrashed, reason});
   world_.scheduler.kill(*this);
+}
+
+void Process::die(const std::string& reason) {
+  kill(reason);
   throw Killed();
 }
 

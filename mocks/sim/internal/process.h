@@ -8,6 +8,7 @@
 
 #include "lockstep/mocks/checks/probe.h"
 #include "lockstep/mocks/report/internal/process_record.h"
+#include "lockstep/mocks/sim/internal/history.h"
 #include "lockstep/mocks/sim/internal/process_globals.h"
 #include "lockstep/mocks/sim/internal/workers.h"
 #include "lockstep/mocks/sim/internal/world.h"
@@ -45,7 +46,9 @@ class Process final : public Task {
 
   /// Records why the process ends. Only the first reason counts.
   void fail(Failure failure);
-  /// Ends the calling process as an uncaught signal would.
+  /// Ends the process as an uncaught signal would.
+  void kill(const std::string& reason);
+  /// The same, for the calling process.
   [[noreturn]] void die(const std::string& reason);
   /// Brings the record's GPU figures up to date.
   void note_gpu_memory();
@@ -58,6 +61,8 @@ class Process final : public Task {
   std::set<int> caught_signals;
   int pending_signal = 0;
   bool dies_in_next_write = false;
+  /// Null unless a timeline was asked for.
+  const std::unique_ptr<History> history;
 
  private:
   void run() override;

@@ -7,6 +7,7 @@ namespace lockstep::test::internal {
 ProcessRecord* Recorder::live_record() {
   Scheduler& scheduler = process_.world().scheduler;
   scheduler.note_progress();
+  if (process_.history) process_.history->sample_memory();
   return scheduler.check_alive() ? &process_.record : nullptr;
 }
 

@@ -153,18 +153,31 @@ void Scheduler::make_runnable(Task& task) {
   runnable_.push_back(&task);
 }
 
-Task* Scheduler::pick() {
-  if (runnable_.empty() && !sleepers_.empty() && !clock_stopped_) {
-    const Time next_waking = sleepers_.begin()->first;
-    if (!deadlines_.empty() && *deadlines_.begin() < next_waking) {
-      now_ = std::max(now_, *deadlines_.begin());
-      stop_ = Stop::kTimeout;
-      return nullptr;
-    }
-    now_ = std::max(now_, next_waking);
+bool Scheduler::advance_clock() {
+  Time next = sleepers_.begin()->first;
+  if (!alarms_.empty()) next = std::min(next, alarms_.begin()->first);
+  const bool times_out = !deadlines_.empty() && *deadlines_.begin() < next;
+  now_ = std::max(now_, times_out ? *deadlines_.begin() : next);
+  return !times_out;
+}
+
+void Scheduler::release_what_is_due() {
+  while (!alarms_.empty() && alarms_.begin()->first <= now_) {
+    alarms_.extract(alarms_.begin()).mapped()();
   }
   while (!sleepers_.empty() && sleepers_.begin()->first <= now_) {
     make_runnable(*tasks_[sleepers_.extract(sleepers_.begin()).value().second]);
+  }
+}
+
+Task* Scheduler::pick() {
+  release_what_is_due();
+  while (runnable_.empty() && !sleepers_.empty() && !clock_stopped_) {
+    if (!advance_clock()) {
+      stop_ = Stop::kTimeout;
+      return nullptr;
+    }
+    release_what_is_due();
   }
   if (runnable_.empty()) return nullptr;
   // Not uniform_int_distribution, whose results differ between standard libraries.

@@ -9,6 +9,8 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <random>
 #include <set>
@@ -103,6 +105,9 @@ class Scheduler {
 
   Time now() const { return now_; }
   void spend(Time duration) { now_ += duration; }
+  /// Calls `ring` between two turns once the clock gets there. An alarm keeps no job waiting, so a
+  /// deadlock is still known at once.
+  void set_alarm(Time time, std::function<void()> ring) { alarms_.emplace(time, std::move(ring)); }
   /// From now on sleepers stay asleep, so that a failed job stops where it stands.
   void stop_clock() { clock_stopped_ = true; }
   /// Tells the watchdog that the job is getting somewhere.
@@ -112,6 +117,9 @@ class Scheduler {
 
  private:
   void make_runnable(Task& task);
+  /// Returns false if a deadline comes first.
+  bool advance_clock();
+  void release_what_is_due();
   Task* pick();
   void hand_to(Task* next);
   void pass_baton(Task& self);
@@ -125,6 +133,7 @@ class Scheduler {
   std::vector<Task*> runnable_;
   std::set<std::pair<Time, size_t>> sleepers_;
   std::multiset<Time> deadlines_;
+  std::multimap<Time, std::function<void()>> alarms_;
   Time now_{};
   bool clock_stopped_ = false;
   Stop stop_ = Stop::kIdle;

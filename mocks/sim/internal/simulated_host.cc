@@ -31,7 +31,9 @@ class SimulatedHost final : public Host {
   void sleep_for(std::chrono::nanoseconds duration) override {
     if (!alive()) return;
     process_.record.sleeping_for = duration;
+    if (process_.history) process_.history->on_sleep();
     world_.scheduler.sleep_for(duration);
+    if (process_.history) process_.history->on_wake();
     process_.record.sleeping_for.reset();
   }
 

@@ -24,11 +24,13 @@ struct World {
   const std::function<void()>& program;
   const uint64_t seed;
   const std::filesystem::path working_directory;
+  const bool keeps_history;
   Scheduler scheduler;
   Rendezvous rendezvous;
   std::vector<std::shared_ptr<GpuNode>> gpus;  ///< By node.
   std::vector<std::unique_ptr<Process>> processes;
   int groups_made = 0;
+  Time last_stamp{};  ///< Of the latest entry in any history.
   std::vector<std::vector<std::string>> commands;
   std::optional<Checks> checks;
 
