@@ -7,7 +7,7 @@ namespace lockstep::internal {
 
 GatheredLayers::GatheredLayers(torch::nn::Module& module, const Communicator& ranks,
                                Originals& originals)
-    : ranks_(ranks) {
+    : ranks_(ranks), held_(module.modules(/*include_self=*/false)) {
   std::map<const void*, int> uses;
   for (const at::Tensor& parameter : module.parameters()) ++uses[parameter.unsafeGetTensorImpl()];
   for (const auto& [path, net] : outermost_sequentials(module)) {

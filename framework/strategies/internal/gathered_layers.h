@@ -43,6 +43,8 @@ class GatheredLayers final : private LayerRunner {
   void serve(int request, bool own);
 
   Communicator ranks_;
+  /// Keeps the nets alive. If the final gather fails, the module may go before the strategy does.
+  std::vector<std::shared_ptr<torch::nn::Module>> held_;
   std::deque<ShardedParameters> units_;
   std::map<Sequential*, std::vector<Layer>> nets_;
   const Layer* in_backward_ = nullptr;

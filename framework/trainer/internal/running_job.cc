@@ -183,7 +183,7 @@ void RunningJob::run_placed(const std::function<void()>& loops) {
     precision->convert_module(*module_);
     strategy->place(*module_);
     loops();
-  } catch (const std::exception&) {
+  } catch (...) {
     try {
       release(/*failed=*/true);
     } catch (const std::exception& error) {  // A broken GPU must not hide what broke it.
