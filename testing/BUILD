@@ -118,12 +118,27 @@ lockstep_library(
     deps = ["//framework/callbacks"],
 )
 
+lockstep_library(
+    name = "equivalence",
+    testonly = True,
+    srcs = ["equivalence.cc"],
+    hdrs = ["equivalence.h"],
+    deps = [
+        ":events",
+        ":run",
+        "//framework",
+        "//framework:require",
+        "//third_party:gtest",
+    ],
+)
+
 # What a user's test links.
 lockstep_library(
     name = "testing",
     testonly = True,
     hdrs = ["testing.h"],
     deps = [
+        ":equivalence",
         ":events",
         ":matchers",
         ":metric_checker",
@@ -153,5 +168,17 @@ lockstep_test(
         ":run",
         "//framework",
         "//mocks/gpu:visible_devices",
+    ],
+)
+
+lockstep_test(
+    name = "faults_test",
+    srcs = [
+        "equivalence_test.cc",
+        "faults_test.cc",
+    ],
+    deps = [
+        ":support",
+        "//testing/reference",
     ],
 )

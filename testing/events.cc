@@ -91,9 +91,11 @@ Action all_gather(TensorSpec tensor) {
   };
 }
 
-Action log(std::string key, double value) {
-  return [key = std::move(key), value](const EventContext& context) {
-    context.callback.log(key, value, {.on_step = false, .on_epoch = true}, context.site);
+Action log(std::string key, double value, bool rank_zero_only) {
+  return [key = std::move(key), value, rank_zero_only](const EventContext& context) {
+    context.callback.log(key, value,
+                         {.on_step = false, .on_epoch = true, .rank_zero_only = rank_zero_only},
+                         context.site);
   };
 }
 

@@ -66,8 +66,8 @@ Action barrier(std::optional<at::Device> device = std::nullopt);
 Action all_reduce(TensorSpec tensor = {});
 Action all_gather(TensorSpec tensor = {});
 
-/// For the epoch, synced across ranks.
-Action log(std::string key, double value);
+/// For the epoch, synced across ranks unless `rank_zero_only`.
+Action log(std::string key, double value, bool rank_zero_only = false);
 /// Into "checkpoints" under the job's log folder.
 Action save_checkpoint();
 Action stop();

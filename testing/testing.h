@@ -8,6 +8,7 @@
 #include "lockstep/mocks/fakes.h"
 #include "lockstep/mocks/mock_host.h"
 #include "lockstep/mocks/sim/faults.h"
+#include "lockstep/testing/equivalence.h"
 #include "lockstep/testing/events.h"
 #include "lockstep/testing/matchers.h"
 #include "lockstep/testing/metric_checker.h"

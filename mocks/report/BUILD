@@ -19,16 +19,23 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "timeline",
+    hdrs = ["timeline.h"],
+    torch = False,
+    visibility = ["//visibility:public"],
+)
+
+lockstep_library(
     name = "report",
     srcs = ["report.cc"],
     hdrs = [
         "report.h",
-        "timeline.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
         ":finding",
         ":text",
+        ":timeline",
         "//framework:errors",
     ],
 )

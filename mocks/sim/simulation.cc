@@ -56,6 +56,9 @@ Report run(World& world, std::chrono::milliseconds watchdog) {
     if (!process->spawning.stands_aside) records.push_back(&process->record);
   }
   const auto [outcome, message] = reach_verdict(world, records, stop);
+  Attempt attempt{outcome, message};
+  attempt.killed = world.first_failure != nullptr && world.first_failure->killed_by_signal;
+  if (world.keeps_history) attempt.timeline = make_timeline(world, records);
   for (const auto& process : world.processes) {
     if (process->spawning.stands_aside && !process->spawning.caller)
       records.push_back(&process->record);
@@ -67,9 +70,7 @@ Report run(World& world, std::chrono::milliseconds watchdog) {
                 .virtual_seconds = std::chrono::duration<double>(world.scheduler.now()).count(),
                 .trace_digest = fmt::format("{:016x}", world.scheduler.trace().value())};
   if (world.checks) report.findings = world.checks->findings();
-  const bool killed = world.first_failure != nullptr && world.first_failure->killed_by_signal;
-  report.attempts.push_back(
-      {outcome, message, killed, world.keeps_history ? make_timeline(world, records) : Timeline()});
+  report.attempts.push_back(std::move(attempt));
   summarize(std::move(records), world.cluster, world.launch, report);
   return report;
 }

@@ -41,7 +41,10 @@ class EventReader {
     if (name == "barrier") return actions::barrier(device());
     if (name == "all_reduce") return actions::all_reduce(tensor());
     if (name == "all_gather") return actions::all_gather(tensor());
-    if (name == "log") return actions::log(from_.value("key", "event"), from_.value("value", 1.0));
+    if (name == "log") {
+      return actions::log(from_.value("key", "event"), from_.value("value", 1.0),
+                          from_.value("rank_zero_only", false));
+    }
     if (name == "allocate") return actions::allocate(needed("bytes").get<int64_t>(), device());
     if (name == "signal") return actions::signal(signal_number());
     if (name == "stall") {

@@ -262,6 +262,7 @@ Json event() {
           {"dtype", dtypes, "", collectives},
           {"key", text(), "", {"log"}},
           {"value", number(), "", {"log"}},
+          {"rank_zero_only", boolean(), "The value is not synced across ranks.", {"log"}},
           {"bytes", quantity("size"), "", {"allocate"}},
           {"name", text(), "Such as SIGUSR1.", {"signal"}},
           {"duration", quantity("duration"), "", {"stall"}},

@@ -1,7 +1,8 @@
 #include "lockstep/mocks/sim/internal/history.h"
 
 #include <algorithm>
-#include <ranges>
+
+#include <fmt/format.h>
 
 #include "lockstep/mocks/report/internal/text.h"
 #include "lockstep/mocks/sim/internal/process.h"
@@ -27,6 +28,8 @@ const char* state_of(const ProcessRecord& record) {
 
 std::string detail_of(const ProcessRecord& record) {
   if (record.failure) return record.failure->message.substr(0, record.failure->message.find('\n'));
+  if (record.sleeping_for)
+    return fmt::format("for {} s", std::chrono::duration<double>(*record.sleeping_for).count());
   if (record.in_rendezvous) return "in rendezvous";
   if (!record.data_ran_out) return {};
   return "its data ran out after " + format_count(record.batches_started, "batch", "batches");

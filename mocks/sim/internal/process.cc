@@ -131,8 +131,7 @@ void Process::complete(Pending& pending) {
 void Process::fail(Failure failure) {
   if (killed() || record.failure) return;
   record.failure = std::move(failure);
-  if (history && !record.killed_by_signal)
-    history->mark(std::string(to_string(record.failure->outcome)));
+  if (history && !record.killed_by_signal) history->mark("exception");
   if (!world_.has_cause()) world_.first_failure = &record;
   if (spawning.caller == nullptr) world_.scheduler.stop_clock();  // A caller may handle it.
 }
