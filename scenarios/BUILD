@@ -72,3 +72,94 @@ lockstep_test(
         "//testing/reference",
     ],
 )
+
+lockstep_library(
+    name = "drawing",
+    srcs = [
+        "internal/figures.cc",
+        "internal/markup.cc",
+    ],
+    hdrs = [
+        "internal/figures.h",
+        "internal/markup.h",
+    ],
+    torch = False,
+    deps = [
+        "//framework:digest",
+        "//mocks/report:text",
+        "//mocks/report:timeline",
+    ],
+)
+
+lockstep_library(
+    name = "pictures",
+    srcs = [
+        "junit.cc",
+        "page.cc",
+        "trace.cc",
+    ],
+    hdrs = ["pictures.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":drawing",
+        ":scenarios",
+        "//mocks/report:text",
+    ],
+)
+
+lockstep_library(
+    name = "variations",
+    srcs = ["internal/variations.cc"],
+    hdrs = ["internal/variations.h"],
+    torch = False,
+    deps = [
+        ":format",
+        "//third_party:yaml",
+    ],
+)
+
+lockstep_library(
+    name = "forked_workers",
+    srcs = ["internal/forked_workers.cc"],
+    hdrs = ["internal/forked_workers.h"],
+    torch = False,
+    deps = [
+        "//framework:errors",
+        "//testing:scratch_folder",
+    ],
+)
+
+lockstep_library(
+    name = "explore",
+    srcs = [
+        "explore.cc",
+        "internal/trials.cc",
+    ],
+    hdrs = [
+        "explore.h",
+        "internal/trials.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":forked_workers",
+        ":scenarios",
+        ":variations",
+        "//mocks/report:text",
+        "//testing:seed",
+    ],
+)
+
+lockstep_test(
+    name = "search_test",
+    size = "medium",
+    srcs = [
+        "explore_test.cc",
+        "pictures_test.cc",
+    ],
+    data = [":library"],
+    deps = [
+        ":explore",
+        ":pictures",
+        "//testing:support",
+    ],
+)

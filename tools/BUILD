@@ -4,7 +4,20 @@ lockstep_library(
     name = "run_command",
     srcs = ["run_command.cc"],
     hdrs = ["run_command.h"],
-    deps = ["//scenarios"],
+    deps = [
+        "//scenarios",
+        "//scenarios:pictures",
+    ],
+)
+
+lockstep_library(
+    name = "explore_command",
+    srcs = ["explore_command.cc"],
+    hdrs = ["explore_command.h"],
+    deps = [
+        ":run_command",
+        "//scenarios:explore",
+    ],
 )
 
 lockstep_library(
@@ -61,6 +74,7 @@ lockstep_binary(
     deps = [
         ":capture_command",
         ":check_command",
+        ":explore_command",
         ":run_command",
     ],
 )

@@ -8,6 +8,7 @@
 
 #include "lockstep/tools/capture_command.h"
 #include "lockstep/tools/check_command.h"
+#include "lockstep/tools/explore_command.h"
 #include "lockstep/tools/run_command.h"
 
 namespace lockstep::tools {
@@ -21,7 +22,27 @@ void add_run(CLI::App& app, int& status) {
       ->check(CLI::NonNegativeNumber);
   run->add_flag("--json", arguments->json, "Print the report as JSON, and nothing else");
   run->add_flag("--weights", arguments->weights, "Report the final weights too");
+  run->add_option("--html", arguments->html, "Write a page with each rank's collectives")
+      ->type_name("FILE");
+  run->add_option("--trace", arguments->trace, "Write a trace that Perfetto opens")
+      ->type_name("FILE");
+  run->add_option("--junit", arguments->junit, "Write JUnit XML, for CI")->type_name("FILE");
   run->callback([arguments, &status] { status = run_command(*arguments); });
+}
+
+void add_explore(CLI::App& app, int& status) {
+  const auto arguments = std::make_shared<ExploreArguments>();
+  CLI::App* explore = app.add_subcommand(
+      "explore", "Search schedules and faults, and shrink what fails to a new scenario");
+  explore->add_option("FILE", arguments->file, "A scenario")->required();
+  explore->add_option("--seeds", arguments->seeds, "How many to try")->capture_default_str();
+  explore->add_option("--seed", arguments->first_seed, "The first of them")
+      ->check(CLI::NonNegativeNumber);
+  explore->add_option("--workers", arguments->workers, "Processes; by default one for each core");
+  explore->add_option("--folder", arguments->folder,
+                      "For the shrunk scenario; by default this one");
+  explore->add_flag("--json", arguments->json, "Print the result as JSON, and nothing else");
+  explore->callback([arguments, &status] { status = explore_command(*arguments); });
 }
 
 void add_check(CLI::App& app, int& status) {
@@ -55,6 +76,7 @@ int dispatch(int count, char** arguments) {
   app.require_subcommand(1);
   int status = kAsExpected;
   add_run(app, status);
+  add_explore(app, status);
   add_check(app, status);
   add_capture(app);
   app.add_subcommand("schema", "Print the JSON Schema of scenario files, for editors")

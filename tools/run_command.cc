@@ -5,6 +5,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "lockstep/framework/host/file_system.h"
+#include "lockstep/scenarios/pictures.h"
 #include "lockstep/scenarios/scenario.h"
 
 namespace lockstep::tools {
@@ -39,16 +41,46 @@ void print_weights(const test::Report& report) {
   }
 }
 
+// In `run --html a.yaml b.yaml` the page's name has been forgotten.
+void refuse_to_overwrite(const RunArguments& arguments,
+                         const std::vector<test::Scenario>& scenarios) {
+  for (const std::string& output : {arguments.html, arguments.trace, arguments.junit}) {
+    const auto is_output = [&](const test::Scenario& scenario) {
+      std::error_code absent;
+      return std::filesystem::equivalent(scenario.file, output, absent);
+    };
+    if (output.ends_with(".yaml") || output.ends_with(".yml") ||
+        std::ranges::any_of(scenarios, is_output)) {
+      throw Error(fmt::format(
+          "{} is a scenario's name. Give --html, --trace and --junit a file of their own to write.",
+          output));
+    }
+  }
+}
+
+void write_files(const RunArguments& arguments, const std::vector<test::ScenarioResult>& results) {
+  DiskFileSystem disk;
+  for (const auto& [file, text] :
+       {std::pair{std::filesystem::path(arguments.junit), &test::to_junit},
+        {arguments.html, &test::to_html},
+        {arguments.trace, &test::to_trace}}) {
+    if (file.has_parent_path()) disk.create_directories(file.parent_path());
+    if (!file.empty()) disk.write(file, text(results));
+  }
+}
+
 }  // namespace
 
 int run_command(const RunArguments& arguments) {
   const auto scenarios = read_all(arguments.paths);
   if (!scenarios) return kBadUsage;
+  refuse_to_overwrite(arguments, *scenarios);
+  const bool timeline = !arguments.html.empty() || !arguments.trace.empty();
   std::vector<test::ScenarioResult> results;
   std::vector<std::string> failed;
   for (const test::Scenario& scenario : *scenarios) {
-    test::ScenarioResult& result =
-        results.emplace_back(test::run_scenario(scenario, {.seed = arguments.seed}));
+    test::ScenarioResult& result = results.emplace_back(
+        test::run_scenario(scenario, {.seed = arguments.seed, .timeline = timeline}));
     if (!result.passed()) failed.push_back(result.file);
     if (!arguments.weights) result.report.weights.clear();
     if (arguments.json) continue;
@@ -63,6 +95,7 @@ int run_command(const RunArguments& arguments) {
     std::cout << fmt::format("{} passed, {} failed\n", results.size() - failed.size(),
                              failed.size());
   }
+  write_files(arguments, results);
   return failed.empty() ? kAsExpected : kNotAsExpected;
 }
 

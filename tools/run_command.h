@@ -17,6 +17,10 @@ struct RunArguments {
   std::optional<uint64_t> seed;
   bool json = false;
   bool weights = false;
+  // Files to write, where not empty.
+  std::string html;
+  std::string trace;
+  std::string junit;
 };
 
 int run_command(const RunArguments& arguments);
