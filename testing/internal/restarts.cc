@@ -35,7 +35,8 @@ Launch Restarts::launch(const Launcher& launcher, const Cluster& cluster) {
 }
 
 bool Restarts::follow(const Report& attempt, int limit) {
-  if (attempt.outcome == Outcome::kCompleted || attempt.outcome == Outcome::kMisconfigured || attempt.outcome == Outcome::kDiverged) {
+  if (attempt.outcome == Outcome::kCompleted || attempt.outcome == Outcome::kMisconfigured ||
+      attempt.outcome == Outcome::kDiverged) {
     return false;
   }
   elapsed_ += std::chrono::round<std::chrono::nanoseconds>(

@@ -131,7 +131,7 @@ void Process::complete(Pending& pending) {
 void Process::fail(Failure failure) {
   if (killed() || record.failure) return;
   record.failure = std::move(failure);
-  if (history && !record.killed_by_signal) history->mark("exception");
+  if (history && !record.killed_by_signal) history->mark("error");
   if (!world_.has_cause()) world_.first_failure = &record;
   if (spawning.caller == nullptr) world_.scheduler.stop_clock();  // A caller may handle it.
 }
