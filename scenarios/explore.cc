@@ -21,8 +21,8 @@ namespace fs = std::filesystem;
 using internal::Extent;
 using internal::format_count;
 using internal::Json;
-using internal::Observation;
 using internal::section;
+using internal::Trial;
 
 constexpr int64_t kMostSeeds = 1'000'000'000;
 constexpr int kMostWorkers = 1024;
@@ -48,7 +48,7 @@ Json starting_point(const internal::Document& document) {
 }
 
 /// The first of the tensors that differ, or nothing.
-std::string first_difference(const Observation& seen, const Observation& whole) {
+std::string first_difference(const Trial& seen, const Trial& whole) {
   const auto differing = std::ranges::mismatch(whole.tensors, seen.tensors).in1;
   return differing == whole.tensors.end() ? "" : differing->first;
 }
@@ -56,8 +56,8 @@ std::string first_difference(const Observation& seen, const Observation& whole) 
 /// A scenario with what it did, and with what its uninterrupted run did.
 struct Case {
   Json scenario;
-  Observation seen;
-  Observation whole;
+  Trial seen;
+  Trial whole;
 };
 
 class Search {
@@ -93,7 +93,7 @@ class Search {
     if (options_.on_progress) options_.on_progress(line);
   }
 
-  bool fails(const Observation& seen, const Observation& whole) const {
+  bool fails(const Trial& seen, const Trial& whole) const {
     if (!injects()) return to_string(seen.last_outcome) != expected_;
     if (seen.outcome != Outcome::kCompleted) return true;
     if (changes_on_restart_ || whole.outcome != Outcome::kCompleted) return false;
@@ -109,7 +109,7 @@ class Search {
 
   std::optional<Case> find_failure() {
     const Json reference = reference_for(start_);
-    const Observation whole = trials_.observe(reference);
+    const Trial whole = trials_.observe(reference);
     if (injects() && whole.outcome != Outcome::kCompleted) {
       result_.seeds = 1;
       return Case{reference, whole, whole};
@@ -122,7 +122,7 @@ class Search {
       return scenario;
     };
     std::optional<Case> failing;
-    trials_.search(options_.seeds, variation, [&](int64_t index, const Observation& seen) {
+    trials_.search(options_.seeds, variation, [&](int64_t index, const Trial& seen) {
       report(fmt::format("{} of {} seeds", ++result_.seeds, options_.seeds));
       result_.restarts += seen.restarts;
       if (fails(seen, whole)) failing = {variation(index), seen, whole};
@@ -136,7 +136,7 @@ class Search {
     return scenario;
   }
 
-  bool fails_alike(const Observation& seen, const Observation& whole, const Case& known) const {
+  bool fails_alike(const Trial& seen, const Trial& whole, const Case& known) const {
     return fails(seen, whole) && seen.outcome == known.seen.outcome &&
            seen.killed == known.seen.killed;
   }
@@ -145,7 +145,7 @@ class Search {
     bool depends = false;
     trials_.search(
         kSchedules / 2, [&](int64_t index) { return reseeded(known.scenario, index + 1); },
-        [&](int64_t, const Observation& seen) {
+        [&](int64_t, const Trial& seen) {
           return depends = !fails_alike(seen, known.whole, known);
         });
     return depends;
@@ -153,12 +153,12 @@ class Search {
 
   std::optional<Case> try_smaller(const Json& scenario, int64_t schedules, const Case& known) {
     const Json reference = reference_for(scenario);
-    const Observation whole =
+    const Trial whole =
         reference == reference_for(known.scenario) ? known.whole : trials_.observe(reference);
     std::optional<Case> failing;
     trials_.search(
         schedules, [&](int64_t index) { return reseeded(scenario, index); },
-        [&](int64_t index, const Observation& seen) {
+        [&](int64_t index, const Trial& seen) {
           if (fails_alike(seen, whole, known)) failing = {reseeded(scenario, index), seen, whole};
           return failing.has_value();
         });

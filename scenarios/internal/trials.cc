@@ -10,8 +10,8 @@
 
 namespace lockstep::test::internal {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Observation, outcome, message, killed, restarts, last_outcome,
-                                   ranks, steps, digests, tensors, values)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trial, outcome, message, killed, restarts, last_outcome, ranks,
+                                   steps, digests, tensors, values)
 
 namespace {
 
@@ -24,15 +24,15 @@ const Attempt& decisive_attempt(const Report& report) {
   });
 }
 
-Observation observation_of(const ScenarioResult& result, bool only_last_attempt, bool with_values) {
+Trial trial_of(const ScenarioResult& result, bool only_last_attempt, bool with_values) {
   const Report& report = result.report;
   const Attempt& attempt = only_last_attempt ? report.attempts.back() : decisive_attempt(report);
-  Observation seen{.outcome = attempt.outcome,
-                   .message = attempt.message,
-                   .killed = attempt.killed,
-                   .restarts = static_cast<int>(&attempt - report.attempts.data()),
-                   .last_outcome = report.outcome,
-                   .ranks = report.world_size};
+  Trial seen{.outcome = attempt.outcome,
+             .message = attempt.message,
+             .killed = attempt.killed,
+             .restarts = static_cast<int>(&attempt - report.attempts.data()),
+             .last_outcome = report.outcome,
+             .ranks = report.world_size};
   for (const RankReport& rank : report.ranks) {
     seen.steps = std::max(seen.steps, rank.steps);
     seen.digests.push_back(rank.weights_digest);
@@ -48,10 +48,10 @@ Observation observation_of(const ScenarioResult& result, bool only_last_attempt,
 
 std::string serve(const std::string& file, bool only_last_attempt, const std::string& yaml) {
   at::set_num_threads(1);  // A thread pool does not survive a fork.
-  Observation seen;
+  Trial seen;
   try {
-    seen = observation_of(run_scenario(parse_scenario(yaml, file)), only_last_attempt,
-                          yaml.starts_with(kWithValues));
+    seen = trial_of(run_scenario(parse_scenario(yaml, file)), only_last_attempt,
+                    yaml.starts_with(kWithValues));
   } catch (const ScenarioError& error) {
     seen.outcome = seen.last_outcome = Outcome::kMisconfigured;
     seen.message = error.what();
@@ -59,8 +59,8 @@ std::string serve(const std::string& file, bool only_last_attempt, const std::st
   return to_text(seen);
 }
 
-Observation read_reply(const Reply& reply) {
-  if (!reply.died) return Json::parse(reply.text).get<Observation>();
+Trial read_reply(const Reply& reply) {
+  if (!reply.died) return Json::parse(reply.text).get<Trial>();
   return {.outcome = Outcome::kCrashed,
           .message = "crashed: the process that ran the simulation " + reply.text,
           .worker_died = true,
@@ -74,8 +74,8 @@ Trials::Trials(std::string file, int workers, bool only_last_attempt)
         return serve(name, only_last_attempt, yaml);
       }) {}
 
-Observation Trials::observe(const Json& scenario, bool with_values) {
-  Observation seen;
+Trial Trials::observe(const Json& scenario, bool with_values) {
+  Trial seen;
   workers_.search(
       1, [&](int64_t) { return std::string(with_values ? kWithValues : "") + to_yaml(scenario); },
       [&](int64_t, const Reply& reply) {
@@ -86,7 +86,7 @@ Observation Trials::observe(const Json& scenario, bool with_values) {
 }
 
 void Trials::search(int64_t count, const std::function<Json(int64_t)>& variation,
-                    const std::function<bool(int64_t, const Observation&)>& wanted) {
+                    const std::function<bool(int64_t, const Trial&)>& wanted) {
   workers_.search(
       count, [&](int64_t index) { return to_yaml(variation(index)); },
       [&](int64_t index, const Reply& reply) { return wanted(index, read_reply(reply)); });

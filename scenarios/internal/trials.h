@@ -12,7 +12,7 @@
 namespace lockstep::test::internal {
 
 /// As much of a report as judging needs.
-struct Observation {
+struct Trial {
   /// Of the first attempt that no signal ended, or else of the last.
   Outcome outcome = Outcome::kCompleted;
   std::string message;
@@ -35,10 +35,10 @@ class Trials {
   /// in any way.
   Trials(std::string file, int workers, bool only_last_attempt);
 
-  Observation observe(const Json& scenario, bool with_values = false);
+  Trial observe(const Json& scenario, bool with_values = false);
   /// Runs variations 0 to `count` - 1, and shows them to `wanted` in order until it returns true.
   void search(int64_t count, const std::function<Json(int64_t)>& variation,
-              const std::function<bool(int64_t, const Observation&)>& wanted);
+              const std::function<bool(int64_t, const Trial&)>& wanted);
 
  private:
   ForkedWorkers workers_;
