@@ -43,12 +43,39 @@ cc_library(
     visibility = ["//visibility:private"],
 )
 
+# Not through lockstep_library: the precompiled headers are those of CPU LibTorch.
+cc_library(
+    name = "nccl",
+    srcs = ["internal/nccl.cc"],
+    hdrs = [
+        "internal/gloo.h",
+        "internal/nccl.h",
+    ],
+    copts = select({
+        "//third_party:cuda": [
+            "-DUSE_C10D_NCCL",
+            "-MMD",  # Or Bazel would want the installed headers declared.
+            "-idirafter$(lockstep_cuda)/include",
+            "-idirafter$(lockstep_cuda)/targets/x86_64-linux/include",
+        ],
+        "//conditions:default": [],
+    }),
+    include_prefix = "lockstep",
+    strip_include_prefix = "/",
+    visibility = ["//visibility:private"],
+    deps = [
+        "//framework:errors",
+        "//third_party:torch",
+    ],
+)
+
 lockstep_library(
     name = "host",
     srcs = [
         "host.cc",
         "internal/gloo.cc",
         "internal/network.cc",
+        "internal/whereabouts.cc",
         "internal/workers.cc",
         "process_group.cc",
         "spawn.cc",
@@ -56,8 +83,9 @@ lockstep_library(
     hdrs = [
         "forwarding_host.h",
         "host.h",
-        "internal/gloo.h",
         "internal/network.h",
+        "internal/single_backend_group.h",
+        "internal/whereabouts.h",
         "internal/workers.h",
         "notes.h",
         "observer.h",
@@ -69,5 +97,7 @@ lockstep_library(
         ":file_system",
         ":gloo_declarations",
         ":machine",
+        ":nccl",
+        "//framework/collectives:label",
     ],
 )

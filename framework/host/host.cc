@@ -11,6 +11,7 @@
 #include <thread>
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <torch/cuda.h>
 
@@ -70,10 +71,18 @@ class RealHost final : public Host, private Observer {
   }
 
   void relaunch(const std::vector<Child>& children) override {
+    if (const auto threads = share_of_cores(children.size() + 1)) {
+      set_env("OMP_NUM_THREADS", std::to_string(*threads));
+      at::set_num_threads(*threads);
+    }
     for (const Child& child : children) internal::start_copy(child.rank, child.variables);
   }
   std::string spawn(const Spawn& spawn) override {
-    return workers_.spawn(spawn, /*fork=*/interactive(), *this);
+    const auto work = [&](const std::string& input) {
+      if (const auto threads = share_of_cores(spawn.workers.size())) at::set_num_threads(*threads);
+      return spawn.work(input);
+    };
+    return workers_.spawn({spawn.workers, spawn.input, work}, /*fork=*/interactive(), *this);
   }
   bool replaying() const override { return workers_.replaying(); }
   int run_command(const std::vector<std::string>& arguments) override {
@@ -111,11 +120,19 @@ class RealHost final : public Host, private Observer {
   Observer& observer() override { return *this; }
 
  private:
+  // Ranks that each took every core would spend their time waiting for one another's threads.
+  std::optional<int> share_of_cores(size_t processes) const {
+    if (env("OMP_NUM_THREADS")) return std::nullopt;
+    return std::max(at::get_num_threads() / static_cast<int>(processes), 1);
+  }
+
   void on_job_start(const JobFacts& facts) override { job_ = facts; }
+  void on_global_step(int64_t step) override { network_.note_step(step); }
 
   // Said before the connections close, so that the cause comes ahead of its effects on other ranks.
   void on_failure(const std::exception& error) override {
     if (job_.world_size == 1) return;
+    network_.explain_failure();
     const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
     std::cerr << fmt::format(
         "lockstep: rank {} failed: {}\n", job_.rank,

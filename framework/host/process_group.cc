@@ -7,31 +7,13 @@
 #include <fmt/ranges.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/internal/single_backend_group.h"
 
 namespace lockstep {
-namespace {
-
-class SingleBackendGroup final : public c10d::ProcessGroup {
- public:
-  using c10d::ProcessGroup::ProcessGroup;
-
-  const std::string getBackendName() const override {
-    return getDefaultBackend()->getBackendName();
-  }
-};
-
-}  // namespace
 
 ProcessGroupPtr make_process_group(const c10::intrusive_ptr<c10d::Backend>& backend,
                                    c10::intrusive_ptr<c10d::Store> store) {
-  auto group = c10::make_intrusive<SingleBackendGroup>(std::move(store), backend->getRank(),
-                                                       backend->getSize());
-  // As NCCL, the group itself would allocate a barrier's tensor on whichever GPU is current.
-  constexpr auto kType = c10d::ProcessGroup::BackendType::CUSTOM;
-  group->setDefaultBackend(kType);
-  group->setBackend(at::kCPU, kType, backend);
-  group->setBackend(at::kCUDA, kType, backend);
-  return group;
+  return c10::make_intrusive<internal::SingleBackendGroup>(backend, std::move(store));
 }
 
 namespace internal {

@@ -7,7 +7,7 @@
 
 namespace lockstep::internal {
 
-c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const GlooOptions& options) {
+c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const BackendOptions& options) {
   using Gloo = c10d::ProcessGroupGloo;
   auto settings = Gloo::Options::create(options.timeout);
   std::istringstream interfaces(options.interface.value_or(""));

@@ -10,7 +10,7 @@
 
 namespace lockstep::internal {
 
-struct GlooOptions {
+struct BackendOptions {
   c10::intrusive_ptr<c10d::Store> store;
   int rank = 0;
   int size = 1;
@@ -19,6 +19,6 @@ struct GlooOptions {
   bool loopback_only = false;
 };
 
-c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const GlooOptions& options);
+c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const BackendOptions& options);
 
 }  // namespace lockstep::internal

@@ -9,11 +9,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/internal/descriptor.h"
-#include "lockstep/framework/host/internal/gloo.h"
+#include "lockstep/framework/host/internal/nccl.h"
+#include "lockstep/framework/host/internal/whereabouts.h"
 #include "lockstep/framework/host/process_group.h"
 
 namespace lockstep::internal {
@@ -84,24 +84,52 @@ void meet(c10d::Store& store, const ProcessGroupOptions& options) {
   }
 }
 
-ProcessGroupPtr make_group(const std::string& name, const std::string& backend,
-                           const GlooOptions& options) {
-  if (backend == "nccl") {
-    throw MisconfigurationError("This build of Lockstep has no NCCL. Set backend to gloo.");
-  }
-  ProcessGroupPtr group = make_process_group(make_gloo_backend(options), options.store);
-  group->setGroupName(name);
-  return group;
-}
-
-}  // namespace
-
-int free_port() {
-  const Descriptor socket = bind_loopback(0);
+int port_of(const Descriptor& socket) {
   sockaddr_in address{};
   socklen_t size = sizeof address;
   ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
   return ntohs(address.sin_port);
+}
+
+}  // namespace
+
+int free_port() { return port_of(bind_loopback(0)); }
+
+c10::intrusive_ptr<c10d::TCPStore> serve_on_loopback(std::chrono::milliseconds timeout) {
+  Descriptor socket = bind_loopback(0);
+  const auto port = static_cast<uint16_t>(port_of(socket));
+  return c10::make_intrusive<c10d::TCPStore>(
+      "127.0.0.1", c10d::TCPStoreOptions{.port = port,
+                                         .isServer = true,
+                                         .waitWorkers = false,
+                                         .timeout = timeout,
+                                         .masterListenFd = socket.release()});
+}
+
+c10::intrusive_ptr<c10d::Backend> make_backend(const std::string& name,
+                                               const BackendOptions& options) {
+  return name == "nccl" ? make_nccl_backend(options) : make_gloo_backend(options);
+}
+
+ProcessGroupPtr Network::make_group(const std::string& name, const std::string& backend,
+                                    const BackendOptions& options, bool is_subgroup) {
+  const auto made = make_backend(backend, options);
+  if (!is_subgroup) {
+    whereabouts_ =
+        std::make_shared<Whereabouts>(options.store, options.rank, options.size, options.timeout);
+  }
+  ProcessGroupPtr group = whereabouts_ ? whereabouts_->watch(made, options.store, is_subgroup)
+                                       : make_process_group(made, options.store);
+  group->setGroupName(name);
+  return group;
+}
+
+void Network::note_step(int64_t step) {
+  if (whereabouts_) whereabouts_->note_step(step);
+}
+
+void Network::explain_failure() {
+  if (whereabouts_) whereabouts_->explain_failure();
 }
 
 ProcessGroupPtr Network::connect(const ProcessGroupOptions& options, const Machine& machine) {
@@ -121,7 +149,8 @@ ProcessGroupPtr Network::connect(const ProcessGroupOptions& options, const Machi
                      .size = options.world_size,
                      .timeout = timeout,
                      .interface = machine.env("GLOO_SOCKET_IFNAME"),
-                     .loopback_only = loopback_only_});
+                     .loopback_only = loopback_only_},
+                    /*is_subgroup=*/false);
 }
 
 ProcessGroupPtr Network::subgroup(const ProcessGroupPtr& parent, const SubgroupOptions& options,
@@ -137,7 +166,8 @@ ProcessGroupPtr Network::subgroup(const ProcessGroupPtr& parent, const SubgroupO
        .size = options.ranks.empty() ? parent->getSize() : static_cast<int>(options.ranks.size()),
        .timeout = parent->getStore()->getTimeout(),
        .interface = machine.env("GLOO_SOCKET_IFNAME"),
-       .loopback_only = loopback_only_});
+       .loopback_only = loopback_only_},
+      /*is_subgroup=*/true);
 }
 
 }  // namespace lockstep::internal

@@ -1,0 +1,199 @@
+#include "lockstep/framework/host/internal/whereabouts.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <sstream>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "lockstep/framework/host/internal/single_backend_group.h"
+
+namespace lockstep::internal {
+namespace {
+
+// A line for each rank and standstill: the rank, and where it is. A rank's last line counts.
+constexpr const char* kLines = "whereabouts";
+
+std::string name_ranks(const std::vector<int>& ascending) {
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < ascending.size(); first = ++last) {
+    while (last + 1 < ascending.size() && ascending[last + 1] == ascending[last] + 1) ++last;
+    runs.push_back(first == last ? std::to_string(ascending[first])
+                                 : fmt::format("{}-{}", ascending[first], ascending[last]));
+  }
+  return fmt::format("{} {}", ascending.size() == 1 ? "rank" : "ranks", fmt::join(runs, ", "));
+}
+
+}  // namespace
+
+class Whereabouts::WatchedGroup final : public SingleBackendGroup {
+  using Base = SingleBackendGroup;
+  using Work = c10::intrusive_ptr<c10d::Work>;
+  using Tensors = std::vector<at::Tensor>;
+  using Lists = std::vector<Tensors>;
+  using Sizes = std::vector<int64_t>;
+
+ public:
+  WatchedGroup(const c10::intrusive_ptr<c10d::Backend>& backend,
+               c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Whereabouts> whereabouts,
+               bool is_subgroup)
+      : Base(backend, std::move(store)),
+        whereabouts_(std::move(whereabouts)),
+        is_subgroup_(is_subgroup) {}
+
+  Work broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+    return noted("broadcast").Base::broadcast(tensors, options);
+  }
+  Work allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+    return noted("all_reduce").Base::allreduce(tensors, options);
+  }
+  Work reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    return noted("reduce").Base::reduce(tensors, options);
+  }
+  Work allgather(Lists& out, Tensors& in, const c10d::AllgatherOptions& options) override {
+    return noted("all_gather").Base::allgather(out, in, options);
+  }
+  Work _allgather_base(at::Tensor& out, at::Tensor& in,
+                       const c10d::AllgatherOptions& options) override {
+    return noted("all_gather").Base::_allgather_base(out, in, options);
+  }
+  Work gather(Lists& out, Tensors& in, const c10d::GatherOptions& options) override {
+    return noted("gather").Base::gather(out, in, options);
+  }
+  Work scatter(Tensors& out, Lists& in, const c10d::ScatterOptions& options) override {
+    return noted("scatter").Base::scatter(out, in, options);
+  }
+  Work reduce_scatter(Tensors& out, Lists& in, const c10d::ReduceScatterOptions& options) override {
+    return noted("reduce_scatter").Base::reduce_scatter(out, in, options);
+  }
+  Work _reduce_scatter_base(at::Tensor& out, at::Tensor& in,
+                            const c10d::ReduceScatterOptions& options) override {
+    return noted("reduce_scatter").Base::_reduce_scatter_base(out, in, options);
+  }
+  Work alltoall(Tensors& out, Tensors& in, const c10d::AllToAllOptions& options) override {
+    return noted("all_to_all").Base::alltoall(out, in, options);
+  }
+  Work alltoall_base(at::Tensor& out, at::Tensor& in, Sizes& out_sizes, Sizes& in_sizes,
+                     const c10d::AllToAllOptions& options) override {
+    return noted("all_to_all").Base::alltoall_base(out, in, out_sizes, in_sizes, options);
+  }
+  Work barrier(const c10d::BarrierOptions& options) override {
+    return noted("barrier").Base::barrier(options);
+  }
+  Work send(Tensors& tensors, int to, int tag) override {
+    return noted("send", /*counts=*/false).Base::send(tensors, to, tag);
+  }
+  Work recv(Tensors& tensors, int from, int tag) override {
+    return noted("recv", /*counts=*/false).Base::recv(tensors, from, tag);
+  }
+  Work recvAnysource(Tensors& tensors, int tag) override {
+    return noted("recv", /*counts=*/false).Base::recvAnysource(tensors, tag);
+  }
+
+ private:
+  WatchedGroup& noted(const char* operation, bool counts = true) {
+    whereabouts_->note(operation, counts ? ++sequence_ : 0, is_subgroup_);
+    return *this;
+  }
+
+  std::shared_ptr<Whereabouts> whereabouts_;
+  bool is_subgroup_;
+  std::atomic<int64_t> sequence_ = 0;
+};
+
+Whereabouts::Whereabouts(c10::intrusive_ptr<c10d::Store> store, int rank, int world_size,
+                         std::chrono::milliseconds timeout)
+    : store_(std::move(store)),
+      rank_(rank),
+      world_size_(world_size),
+      timeout_(timeout),
+      thread_([this](const std::stop_token& stop) { keep_watch(stop); }) {}
+
+ProcessGroupPtr Whereabouts::watch(const c10::intrusive_ptr<c10d::Backend>& backend,
+                                   c10::intrusive_ptr<c10d::Store> store, bool is_subgroup) {
+  return c10::make_intrusive<WatchedGroup>(backend, std::move(store), shared_from_this(),
+                                           is_subgroup);
+}
+
+void Whereabouts::note(const char* operation, int64_t sequence, bool in_subgroup) {
+  const Label& label = current_label();
+  const std::scoped_lock lock(mutex_);
+  position_.operation = operation;
+  position_.sequence = sequence;
+  position_.in_subgroup = in_subgroup;
+  position_.purpose = label.purpose;
+  position_.site = label.site;
+  position_.step = step_;
+  position_.since = Clock::now();
+}
+
+void Whereabouts::keep_watch(const std::stop_token& stop) try {
+  Clock::time_point published;
+  Clock::time_point warned;
+  while (!stop.stop_requested()) {
+    std::unique_lock lock(mutex_);
+    timer_.wait_for(lock, stop, timeout_ / 20, [] { return false; });
+    const Position position = position_;
+    lock.unlock();
+    const auto idle = Clock::now() - position.since;
+    if (idle > timeout_ / 2 && std::exchange(published, position.since) != position.since) {
+      publish(position);
+    }
+    // At the timeout itself NCCL aborts the process, so this is the last chance to speak.
+    if (idle > timeout_ * 9 / 10 && std::exchange(warned, position.since) != position.since) {
+      print_table("is about to time out", /*only_if_apart=*/true);
+    }
+  }
+} catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the store has gone with rank 0.
+}
+
+void Whereabouts::explain_failure() try {
+  std::unique_lock lock(mutex_);
+  if (Clock::now() - position_.since < timeout_) return;
+  lock.unlock();
+  print_table("has timed out", /*only_if_apart=*/false);
+} catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): likewise.
+}
+
+void Whereabouts::publish(const Position& position) {
+  std::string text = position.operation != nullptr ? position.operation : "no collective";
+  if (position.sequence > 0) text += fmt::format(" #{}", position.sequence);
+  if (position.in_subgroup) text += " of a subgroup";
+  std::vector<std::string> notes;
+  if (!position.purpose.empty()) notes.push_back(position.purpose);
+  if (position.step >= 0) notes.push_back(fmt::format("step {}", position.step));
+  if (!notes.empty()) text += fmt::format(" ({})", fmt::join(notes, ", "));
+  if (position.site.line != 0) {
+    text += fmt::format(" at {}:{}", std::filesystem::path(position.site.file).filename().string(),
+                        position.site.line);
+  }
+  std::ranges::replace(text, '\n', ' ');
+  const std::string line = fmt::format("{} reached {}\n", rank_, text);
+  store_->append(kLines, {line.begin(), line.end()});
+}
+
+void Whereabouts::print_table(std::string_view headline, bool only_if_apart) {
+  if (!store_->check({kLines})) return;
+  const std::string lines = store_->get_to_str(kLines);
+  std::vector<std::string> places(world_size_,
+                                  " gave no word: it is dead, cut off or still moving");
+  std::istringstream in(lines);
+  for (int rank = 0; in >> rank;) std::getline(in, places.at(rank));
+
+  std::map<std::string, std::vector<int>> ranks_by_place;
+  for (int rank = 0; rank < world_size_; ++rank) ranks_by_place[places[rank]].push_back(rank);
+  if (only_if_apart && ranks_by_place.size() == 1) return;
+  if (store_->add(fmt::format("{}/printed/{}", kLines, lines.size()), 1) > 1) return;
+
+  std::string table = fmt::format("lockstep: a collective {}, with a timeout of {} s\n", headline,
+                                  std::chrono::duration<double>(timeout_).count());
+  for (int rank = 0; rank < world_size_; ++rank) {
+    const std::vector<int>& alike = ranks_by_place[places[rank]];
+    if (alike.front() == rank) table += fmt::format("  {}{}\n", name_ranks(alike), places[rank]);
+  }
+  fmt::print(stderr, "{}", table);
+}
+
+}  // namespace lockstep::internal
