@@ -1,4 +1,5 @@
 load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
+load(":defs.bzl", "scenario_test")
 
 lockstep_library(
     name = "format",
@@ -52,6 +53,19 @@ lockstep_library(
         "//framework",
         "//testing:events",
         "//testing:run",
+    ],
+)
+
+lockstep_library(
+    name = "test_main",
+    testonly = True,
+    srcs = ["internal/test_main.cc"],
+    optimize = False,
+    visibility = ["//visibility:public"],
+    deps = [
+        ":format",
+        ":scenarios",
+        "//testing:matchers",
     ],
 )
 
@@ -162,4 +176,11 @@ lockstep_test(
         ":pictures",
         "//testing:support",
     ],
+)
+
+scenario_test(
+    name = "library_test",
+    size = "medium",
+    also_in_processes = True,
+    folder = "library",
 )

@@ -17,7 +17,9 @@ std::string test_case(const ScenarioResult& result) {
   text << result;
   std::string xml = fmt::format("    <testcase name=\"{0}\" classname=\"{1}\" file=\"{1}\">\n",
                                 escaped(result.name), escaped(result.file));
-  if (result.passed()) {
+  if (result.skipped) {
+    xml += fmt::format("      <skipped message=\"{}\"/>\n", escaped(*result.skipped));
+  } else if (result.passed()) {
     xml += fmt::format("      <system-out>{}</system-out>\n", escaped(text.str()));
   } else {
     xml += fmt::format("      <failure type=\"{}\" message=\"{}\">{}</failure>\n",

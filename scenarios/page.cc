@@ -84,6 +84,10 @@ std::string facts(const ScenarioResult& result) {
 
 std::string section(const ScenarioResult& result, size_t index) {
   constexpr size_t kMostAttempts = 8;
+  if (result.skipped) {
+    return fmt::format("<section id=\"s{}\"><h1>{}</h1>{}</section>\n", index, escaped(result.name),
+                       note("warning", "skipped: " + *result.skipped));
+  }
   const Report& report = result.report;
   const bool completed = report.outcome == Outcome::kCompleted;
   std::string html = fmt::format("<section id=\"s{}\"><h1>{} {}</h1><p class=\"facts\">{}</p>\n",
@@ -116,8 +120,12 @@ std::string contents(const std::vector<ScenarioResult>& results) {
     const bool passed = results[i].passed();
     html += fmt::format(
         "<p><span class=\"badge {}\">{}</span> <a href=\"#s{}\">{}</a> <small>{}</small></p>\n",
-        tone(passed), passed ? "pass" : "fail", i, escaped(results[i].name),
-        to_string(results[i].report.outcome));
+        tone(passed),
+        results[i].skipped ? "skip"
+        : passed           ? "pass"
+                           : "fail",
+        i, escaped(results[i].name),
+        results[i].skipped ? "" : to_string(results[i].report.outcome));
   }
   return html + "</nav>\n";
 }

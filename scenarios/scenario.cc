@@ -10,6 +10,7 @@
 #include "lockstep/framework/data/seed.h"
 #include "lockstep/framework/text/text.h"
 #include "lockstep/framework/trainer/trainer.h"
+#include "lockstep/mocks/process/processes.h"
 #include "lockstep/scenarios/internal/data.h"
 #include "lockstep/scenarios/internal/events.h"
 #include "lockstep/scenarios/internal/fields.h"
@@ -62,6 +63,20 @@ void train(const Document& document, const Json& setup, const internal::ModelFac
   DataLoaders tests = own_data ? model->test_dataloader() : DataLoaders();
   if (auto test = data.loader("test", in_double)) tests = *test;
   if (!tests.empty()) trainer.test(*model, tests);
+}
+
+std::optional<std::string> why_skipped(const Document& document, const RunOptions& options) {
+  if (options.mode == RunMode::kSim) return std::nullopt;
+  if (document.root.contains("sim_only")) {
+    return "It runs only in sim: " + document.root["sim_only"].get<std::string>();
+  }
+  if (options.mode == RunMode::kProcess) return std::nullopt;
+  if (internal::section(document.root, "cluster").contains("gpu_memory")) {
+    return "It sets gpu_memory, which a real GPU cannot be held to.";
+  }
+  int gpus = 0;
+  for (const Node& node : make_cluster(options).nodes) gpus += node.gpus;
+  return why_no_real_gpus(gpus);
 }
 
 }  // namespace
@@ -118,12 +133,17 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
   RunOptions run_options{.seed = options.seed.value_or(document.root.value("seed", uint64_t{0})),
                          .timeline = options.timeline};
   internal::apply_setup(setup, document, run_options);
+  run_options.mode = options.mode;
+  if (const auto reason = why_skipped(document, run_options)) {
+    return {.name = scenario.name, .file = scenario.file, .mode = options.mode, .skipped = reason};
+  }
   run_options.after_restart = [&](RunOptions& next) {
     setup = internal::setup_of(document, /*restarted=*/true);
     internal::apply_setup(setup, document, next);
   };
   ScenarioResult result{scenario.name, scenario.file,
                         run(run_options, [&] { train(document, setup, facts, data, events); })};
+  result.mode = options.mode;
   for (auto& [name, tensor] : result.report.weights) {
     if (facts.parameters > 0) name.erase(0, internal::kLayersPrefix.size());
   }
@@ -133,7 +153,17 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
   return result;
 }
 
+Launch launch_of(const Scenario& scenario) {
+  RunOptions options;
+  const Document& document = *scenario.document;
+  internal::apply_setup(internal::setup_of(document, /*restarted=*/false), document, options);
+  return launch(options.launcher, make_cluster(options));
+}
+
 std::ostream& operator<<(std::ostream& out, const ScenarioResult& result) {
+  if (result.skipped) {
+    return out << fmt::format("{} ({})\n  {}\n", result.name, result.file, *result.skipped);
+  }
   out << fmt::format("{} ({})\n", result.name, result.file) << result.report;
   for (const std::string& unmet : result.unmet) out << "not as expected: " << unmet << '\n';
   return out;

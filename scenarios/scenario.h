@@ -11,6 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/mocks/launchers/launch.h"
+#include "lockstep/mocks/process/mode.h"
 #include "lockstep/mocks/report/report.h"
 #include "lockstep/scenarios/scenario_error.h"
 
@@ -36,6 +38,7 @@ Scenario parse_scenario(const std::string& text, const std::string& file = "scen
 std::vector<std::filesystem::path> find_scenarios(const std::filesystem::path& path);
 
 struct ScenarioOptions {
+  RunMode mode = default_mode();
   std::optional<uint64_t> seed;  ///< By default the file's.
   bool timeline = false;         ///< For a page or a trace.
 };
@@ -45,11 +48,17 @@ struct ScenarioResult {
   std::string file;
   Report report;
   std::vector<std::string> unmet;  ///< What `expect` asked for and did not get.
+  RunMode mode = RunMode::kSim;
+  /// Why it was not run in this mode. Its report is then empty.
+  std::optional<std::string> skipped;
 
   bool passed() const { return unmet.empty(); }
 };
 
 ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& options = {});
+
+/// The processes that its launcher starts. Throws MisconfigurationError if that refuses.
+Launch launch_of(const Scenario& scenario);
 
 /// For a person: the table of ranks, the verdict, and what was not as expected.
 std::ostream& operator<<(std::ostream& out, const ScenarioResult& result);

@@ -43,6 +43,7 @@ lockstep_library(
         "run.cc",
     ],
     hdrs = [
+        "free_port.h",
         "internal/restarts.h",
         "ranks.h",
         "run.h",
@@ -54,7 +55,49 @@ lockstep_library(
         "//framework/cluster",
         "//framework/collectives",
         "//mocks/launchers:launcher",
+        "//mocks/process",
         "//mocks/sim",
+    ],
+)
+
+lockstep_library(
+    name = "assertions",
+    testonly = True,
+    srcs = ["internal/assertions.cc"],
+    torch = False,
+    visibility = ["//visibility:private"],
+    deps = [
+        "//mocks/sim:assertions",
+        "//third_party:gtest",
+    ],
+    alwayslink = True,
+)
+
+lockstep_library(
+    name = "pool",
+    testonly = True,
+    srcs = [
+        "internal/pool_keeper.cc",
+        "pool.cc",
+    ],
+    hdrs = [
+        "internal/pool_keeper.h",
+        "pool.h",
+    ],
+    deps = [
+        ":assertions",
+        ":run",
+    ],
+)
+
+lockstep_library(
+    name = "gates",
+    testonly = True,
+    srcs = ["gates.cc"],
+    hdrs = ["gates.h"],
+    deps = [
+        "//mocks/process",
+        "//third_party:gtest",
     ],
 )
 
@@ -64,6 +107,7 @@ lockstep_library(
     srcs = ["matchers.cc"],
     hdrs = ["matchers.h"],
     deps = [
+        ":assertions",
         ":replay_listener",
         "//mocks/report",
         "//mocks/report:records",
@@ -74,13 +118,17 @@ lockstep_library(
 
 lockstep_test(
     name = "simulation_test",
+    size = "medium",
     srcs = [
         "conformance_test.cc",
         "simulation_test.cc",
         "verdicts_test.cc",
     ],
+    tags = ["gpu_tests"],
     deps = [
+        ":gates",
         ":matchers",
+        ":pool",
         ":run",
     ],
 )
@@ -108,6 +156,7 @@ lockstep_library(
     deps = [
         ":run",
         "//framework/callbacks",
+        "//mocks/process:shared_array",
     ],
 )
 
@@ -140,8 +189,10 @@ lockstep_library(
     deps = [
         ":equivalence",
         ":events",
+        ":gates",
         ":matchers",
         ":metric_checker",
+        ":pool",
         ":run",
         ":toys",
         "//framework",
@@ -163,7 +214,9 @@ lockstep_library(
 
 lockstep_test(
     name = "launch_test",
+    tags = ["gpu_tests"],
     deps = [
+        ":gates",
         ":matchers",
         ":run",
         "//framework",
@@ -180,5 +233,19 @@ lockstep_test(
     deps = [
         ":support",
         "//testing/reference",
+    ],
+)
+
+lockstep_test(
+    name = "harness_test",
+    size = "medium",
+    srcs = [
+        "harness_test.cc",
+        "pool_test.cc",
+        "process_test.cc",
+    ],
+    deps = [
+        ":support",
+        "//mocks/process:fork",
     ],
 )

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <vector>
 
@@ -12,8 +13,9 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
+#include "lockstep/testing/gates.h"
 #include "lockstep/testing/matchers.h"
-#include "lockstep/testing/ranks.h"
+#include "lockstep/testing/pool.h"
 
 namespace lockstep::test {
 namespace {
@@ -119,10 +121,49 @@ void for_each_reduction(const Communicator& ranks,
   }
 }
 
-class Conformance : public ::testing::TestWithParam<RanksOptions> {
+struct Subject {
+  RanksOptions ranks;
+  /// The real host's own group, with none of the harness's checks in front of it.
+  bool bare = false;
+};
+
+Host* real_host = nullptr;
+
+void on_bare_backend(const Communicator& ranks, void (*body)(const Communicator&)) {
+  const ScopedHost scope(*real_host);
+  // One for the life of a pool's worker.
+  static const Communicator bare(
+      real_host->init_process_group(
+          {.backend = ranks.process_group()->getBackendName(),
+           .rank = ranks.rank(),
+           .world_size = ranks.world_size(),
+           .main_port = static_cast<int>(ranks.broadcast_value(real_host->free_port()).toInt())}),
+      ranks.device());
+  body(bare);
+}
+
+class Conformance : public ::testing::TestWithParam<Subject> {
  protected:
-  static void on_every_rank(void (*body)(const Communicator&)) {
-    EXPECT_THAT(run_ranks(GetParam(), body), Completed());
+  void SetUp() override {
+    real_host = &current_host();
+    const RanksOptions& options = GetParam().ranks;
+    if (options.mode != RunMode::kGpu) return;
+    LOCKSTEP_SKIP_UNLESS({.min_gpus = options.world_size, .backend = options.backend});
+  }
+
+  template <typename Body>
+  static void on_every_rank(Body body) {
+    const auto& [options, bare] = GetParam();
+    if (options.mode == RunMode::kSim) {
+      EXPECT_THAT(run_ranks(options, body), Completed());
+      return;
+    }
+    static std::map<std::string, Pool> pools;
+    Pool& pool = pools.try_emplace(options.backend + std::to_string(options.world_size), options)
+                     .first->second;
+    EXPECT_THAT(bare ? pool.run([](const Communicator& ranks) { on_bare_backend(ranks, Body()); })
+                     : pool.run(body),
+                Completed());
   }
 };
 
@@ -467,20 +508,45 @@ TEST_P(Nccl, RefusesWhatItLacks) {
   });
 }
 
-std::string name_of(const ::testing::TestParamInfo<RanksOptions>& info) {
-  return fmt::format("{}_{}", info.param.backend, info.param.world_size);
+std::string name_of(const ::testing::TestParamInfo<Subject>& info) {
+  const auto& [options, bare] = info.param;
+  return fmt::format("{}{}_{}", bare ? "bare_" : "", options.backend, options.world_size);
 }
 
+Subject subject(RunMode mode, const char* backend, int world_size = 2, bool bare = false) {
+  return {{.mode = mode, .world_size = world_size, .backend = backend}, bare};
+}
+
+std::vector<Subject> gated() {
+  if (!is_standalone()) return {};
+  return {subject(RunMode::kGpu, "nccl", 2, /*bare=*/true)};
+}
+
+using ::testing::Values;
+using ::testing::ValuesIn;
+
 INSTANTIATE_TEST_SUITE_P(Simulated, Conformance,
-                         ::testing::Values(RanksOptions{.world_size = 1, .backend = "gloo"},
-                                           RanksOptions{.world_size = 3, .backend = "gloo"},
-                                           RanksOptions{.world_size = 2, .backend = "nccl"},
-                                           RanksOptions{.world_size = 3, .backend = "nccl"}),
+                         Values(subject(RunMode::kSim, "gloo", 1),
+                                subject(RunMode::kSim, "gloo", 3),
+                                subject(RunMode::kSim, "nccl", 2),
+                                subject(RunMode::kSim, "nccl", 3)),
                          name_of);
-INSTANTIATE_TEST_SUITE_P(Simulated, Gloo, ::testing::Values(RanksOptions{.backend = "gloo"}),
+INSTANTIATE_TEST_SUITE_P(Simulated, Gloo, Values(subject(RunMode::kSim, "gloo")), name_of);
+INSTANTIATE_TEST_SUITE_P(Simulated, Nccl, Values(subject(RunMode::kSim, "nccl")), name_of);
+
+INSTANTIATE_TEST_SUITE_P(Processes, Conformance,
+                         Values(subject(RunMode::kProcess, "gloo", 3, /*bare=*/true),
+                                subject(RunMode::kProcess, "gloo", 2),
+                                subject(RunMode::kProcess, "nccl", 3)),
                          name_of);
-INSTANTIATE_TEST_SUITE_P(Simulated, Nccl, ::testing::Values(RanksOptions{.backend = "nccl"}),
+INSTANTIATE_TEST_SUITE_P(Processes, Gloo,
+                         Values(subject(RunMode::kProcess, "gloo", 2, /*bare=*/true),
+                                subject(RunMode::kProcess, "gloo")),
                          name_of);
+INSTANTIATE_TEST_SUITE_P(Processes, Nccl, Values(subject(RunMode::kProcess, "nccl")), name_of);
+
+INSTANTIATE_TEST_SUITE_P(Gpu, Conformance, ValuesIn(gated()), name_of);
+INSTANTIATE_TEST_SUITE_P(Gpu, Nccl, ValuesIn(gated()), name_of);
 
 }  // namespace
 }  // namespace lockstep::test

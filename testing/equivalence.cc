@@ -59,7 +59,7 @@ class Subject {
   }
 
   Report fit(int64_t steps, const Change& change, int restarts = 0) {
-    return run({.gpus_per_node = options_.ranks, .restarts = restarts}, [&] {
+    return run({.mode = RunMode::kSim, .gpus_per_node = options_.ranks, .restarts = restarts}, [&] {
       seed_everything(0);
       const std::shared_ptr<Module> module = make_();
       for (const auto& buffer : module->named_buffers()) buffers_.insert(buffer.key());

@@ -8,6 +8,7 @@
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/module/module.h"
+#include "lockstep/mocks/process/internal/shared_array.h"
 #include "lockstep/mocks/sim/faults.h"
 #include "lockstep/testing/run.h"
 
@@ -15,7 +16,8 @@ namespace lockstep::test {
 
 struct Events::Shared {
   std::vector<Event> events;
-  std::vector<int> fired_in;  ///< For each event, the restart count when it fired, or -1.
+  /// For each event, the restart count when it fired, or -1. Real processes write it too.
+  internal::SharedArray<int> fired_in;
 };
 
 class Events::Firing final : public Callback {
@@ -26,7 +28,7 @@ class Events::Firing final : public Callback {
   void on_train_batch_start(const Batch& /*batch*/, int64_t /*index*/) override {
     for (size_t i = 0; i < fired_.size(); ++i) {
       const Event& event = shared_->events[i];
-      int& attempt = shared_->fired_in[i];
+      std::atomic<int>& attempt = shared_->fired_in[i];
       if (event.step != job().global_step() || fired_[i] || !strikes_this_rank(event) ||
           (attempt >= 0 && attempt != restart_count())) {
         continue;
@@ -54,7 +56,7 @@ class Events::Firing final : public Callback {
 };
 
 Events::Events(std::vector<Event> events) : shared_(std::make_shared<Shared>()) {
-  shared_->fired_in.assign(events.size(), -1);
+  shared_->fired_in = internal::make_shared_array(events.size(), -1);
   shared_->events = std::move(events);
 }
 

@@ -5,6 +5,7 @@
 #include "lockstep/framework/host/forwarding_host.h"
 #include "lockstep/framework/lockstep.h"
 #include "lockstep/mocks/gpu/visible_devices.h"
+#include "lockstep/testing/gates.h"
 #include "lockstep/testing/matchers.h"
 #include "lockstep/testing/ranks.h"
 #include "lockstep/testing/run.h"
@@ -166,7 +167,7 @@ TEST(Gpus, WorkersThatAllSeeTheSameOneAreRefused) {
               EndedIn(Outcome::kMisconfigured, HasSubstr("both use GPU 1")));
 }
 
-TEST(Trainer, SeveralGpusAndNoStrategyWarnAndTrain) {
+LOCKSTEP_GPU_TEST(Trainer, SeveralGpusAndNoStrategyWarnAndTrain, /*gpus=*/2) {
   const Report report = run({.gpus_per_node = 2}, [] { fit({.gpus = 2}); });
   EXPECT_THAT(report, AllOf(Completed(), HasEqualReplicas(),
                             HasFinding("default_strategy", HasSubstr("ddp is used"))));

@@ -126,7 +126,8 @@ struct Trial {
   std::optional<std::string> disagreement(const Split& split) const {
     const at::Tensor expected = reference(rows(samples_of(split), at::kCPU));
     std::vector<at::Tensor> values(split.size());
-    const Report report = run_ranks({.world_size = static_cast<int>(split.size()),
+    const Report report = run_ranks({.mode = RunMode::kSim,
+                                     .world_size = static_cast<int>(split.size()),
                                      .backend = options.backend,
                                      .seed = options.seed},
                                     [&](const Communicator& ranks) {

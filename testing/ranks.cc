@@ -16,10 +16,12 @@ Report run_ranks(const RanksOptions& options,
     launcher.processes.push_back(
         {.node = rank / kRanksPerNode, .env = {{"RANK", std::to_string(rank)}}});
   }
-  return run({.nodes = (options.world_size + kRanksPerNode - 1) / kRanksPerNode,
-              .gpus_per_node = gpus ? kRanksPerNode : 0,
+  return run({.mode = options.mode,
+              .nodes = (options.world_size + kRanksPerNode - 1) / kRanksPerNode,
+              .gpus_per_node = gpus ? std::min(options.world_size, kRanksPerNode) : 0,
               .launcher = launcher,
-              .seed = options.seed},
+              .seed = options.seed,
+              .watchdog = options.watchdog},
              [&] {
                Host& host = current_host();
                const int rank = std::stoi(*host.env("RANK"));

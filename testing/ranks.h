@@ -8,20 +8,25 @@
 //   EXPECT_THAT(run, Completed());
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <string>
 
 #include "lockstep/framework/collectives/communicator.h"
+#include "lockstep/mocks/process/mode.h"
 #include "lockstep/mocks/report/report.h"
 #include "lockstep/testing/seed.h"
 
 namespace lockstep::test {
 
 struct RanksOptions {
+  RunMode mode = default_mode();
   int world_size = 2;
-  /// Under "nccl" each rank has a virtual GPU of its own, and under "gloo" the CPU.
+  /// Under "nccl" each rank has a GPU of its own, and under "gloo" the CPU.
   std::string backend = "gloo";
+  /// How long, in wall-clock time, a rank may run without a collective.
+  std::chrono::milliseconds watchdog = std::chrono::minutes(1);
   uint64_t seed = default_seed();
 };
 

@@ -8,6 +8,7 @@
 #include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/internal/digest.h"
 #include "lockstep/framework/internal/require.h"
+#include "lockstep/mocks/process/processes.h"
 #include "lockstep/mocks/sim/simulation.h"
 #include "lockstep/testing/internal/restarts.h"
 #include "lockstep/testing/scratch_folder.h"
@@ -30,6 +31,8 @@ std::vector<std::string> host_names(const Nodes& nodes) {
   return names;
 }
 
+}  // namespace
+
 Cluster make_cluster(const RunOptions& options) {
   const std::vector<std::string> names = host_names(options.nodes);
   const std::vector<int>& counts = options.gpus_per_node.counts;
@@ -50,6 +53,8 @@ Cluster make_cluster(const RunOptions& options) {
   return cluster;
 }
 
+namespace {
+
 Report attempt(const RunOptions& options, internal::Restarts& restarts,
                const std::function<void()>& program) {
   const int restart_count = restarts_so_far = restarts.count();
@@ -65,13 +70,15 @@ Report attempt(const RunOptions& options, internal::Restarts& restarts,
   // Restarted processes are new ones, whose unseeded generators start elsewhere.
   const uint64_t seed =
       restart_count == 0 ? options.seed : Digest().add(options.seed).add(restart_count).value();
-  return simulate(cluster, processes, program,
-                  {.seed = seed,
-                   .watchdog = options.watchdog,
-                   .working_directory = options.working_directory,
-                   .checks = options.checks,
-                   .timeline = options.timeline,
-                   .elapsed = restarts.elapsed()});
+  const SimulationOptions settings{.seed = seed,
+                                   .watchdog = options.watchdog,
+                                   .working_directory = options.working_directory,
+                                   .checks = options.checks,
+                                   .timeline = options.timeline,
+                                   .elapsed = restarts.elapsed()};
+  return options.mode == RunMode::kSim
+             ? simulate(cluster, processes, program, settings)
+             : run_processes(options.mode, cluster, processes, program, settings);
 }
 
 // Carries over what is true of the whole job. The rest of a report is about its last attempt.
@@ -110,6 +117,7 @@ Report run(RunOptions options, const std::function<void()>& program) {
     report = std::move(next);
   }
   report.seed = options.seed;
+  if (options.mode != RunMode::kSim) report.trace_digest.clear();  // The machine made the schedule.
   return report;
 }
 

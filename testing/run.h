@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "lockstep/mocks/launchers/launcher.h"
+#include "lockstep/mocks/process/mode.h"
 #include "lockstep/mocks/report/report.h"
 #include "lockstep/testing/seed.h"
 
@@ -41,6 +42,7 @@ struct GpusPerNode {
 };
 
 struct RunOptions {
+  RunMode mode = default_mode();
   Nodes nodes = 1;
   GpusPerNode gpus_per_node = 0;
   int64_t gpu_memory = int64_t{80} << 30;  ///< In bytes, of each GPU.
@@ -69,11 +71,15 @@ struct RunOptions {
 /// The most nodes that a made-up cluster can have.
 inline constexpr int kMaxNodes = 65536;
 
-/// Calls `program` once for each process, on a thread of its own. Whatever goes wrong in the job,
-/// and a launcher's refusal too, is in the report and is not thrown.
+/// Calls `program` once for each process: on a thread of its own, or outside sim in a fork, whose
+/// writes to captured variables the caller does not see. Whatever goes wrong in the job, and a
+/// launcher's refusal too, is in the report and is not thrown.
 Report run(RunOptions options, const std::function<void()>& program);
 
 /// For the program: how often its job has been restarted.
 int restart_count();
+
+/// The cluster that the options describe. Throws MisconfigurationError.
+Cluster make_cluster(const RunOptions& options);
 
 }  // namespace lockstep::test

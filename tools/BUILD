@@ -5,6 +5,7 @@ lockstep_library(
     srcs = ["run_command.cc"],
     hdrs = ["run_command.h"],
     deps = [
+        ":local_launch",
         "//scenarios",
         "//scenarios:pictures",
     ],
@@ -17,6 +18,19 @@ lockstep_library(
     deps = [
         ":run_command",
         "//scenarios:explore",
+    ],
+)
+
+lockstep_library(
+    name = "local_launch",
+    srcs = ["local_launch.cc"],
+    hdrs = ["local_launch.h"],
+    visibility = ["//framework/host:__pkg__"],
+    deps = [
+        "//mocks/process:fork",
+        "//mocks/report:text",
+        "//testing:run",
+        "//testing:scratch_folder",
     ],
 )
 
@@ -54,8 +68,12 @@ lockstep_test(
     srcs = [
         "capture_command_test.cc",
         "check_command_test.cc",
+        "local_launch_test.cc",
     ],
-    data = ["//mocks/launchers:testdata"],
+    data = [
+        "//examples:classifier",
+        "//mocks/launchers:testdata",
+    ],
     deps = [
         ":capture_command",
         ":check_command",

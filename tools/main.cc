@@ -1,5 +1,6 @@
 // The lockstep command's arguments. What each subcommand does is in a file of its own.
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
@@ -20,6 +21,7 @@ void add_run(CLI::App& app, int& status) {
   run->add_option("PATH", arguments->paths, "Files and folders")->required();
   run->add_option("--seed", arguments->seed, "The simulator's seed, in place of each file's")
       ->check(CLI::NonNegativeNumber);
+  run->add_option("--mode", arguments->mode, "sim (the default), process or gpu");
   run->add_flag("--json", arguments->json, "Print the report as JSON, and nothing else");
   run->add_flag("--weights", arguments->weights, "Report the final weights too");
   run->add_option("--html", arguments->html, "Write a page with each rank's collectives")
@@ -59,6 +61,27 @@ void add_check(CLI::App& app, int& status) {
   check->callback([arguments, &status] { status = check_command(*arguments, std::cout); });
 }
 
+void add_launch(CLI::App& app, const std::vector<std::string>& program, int& status) {
+  const auto file = std::make_shared<std::string>();
+  CLI::App* launch = app.add_subcommand(
+      "launch", "Start a program as real local processes, with a scenario's launcher variables");
+  launch->usage("lockstep launch FILE -- PROGRAM...");
+  launch->add_option("FILE", *file, "The scenario")->required();
+  launch->callback([file, &program, &status] {
+    if (program.empty()) throw CLI::RequiredError("A PROGRAM after --");
+    status = launch_command(*file, program);
+  });
+}
+
+// Takes the words after `launch FILE --` off the end, since CLI11 would split a word like [a,b].
+std::vector<std::string> take_program(int& count, char** arguments) {
+  char** const end = arguments + count;
+  char** const dashes = std::find(arguments, end, std::string_view("--"));
+  if (dashes == end || arguments[1] != std::string_view("launch")) return {};
+  count = static_cast<int>(dashes - arguments);
+  return {dashes + 1, end};
+}
+
 void add_capture(CLI::App& app) {
   const auto options = std::make_shared<CaptureOptions>();
   CLI::App* capture = app.add_subcommand(
@@ -78,6 +101,8 @@ int dispatch(int count, char** arguments) {
   add_run(app, status);
   add_explore(app, status);
   add_check(app, status);
+  const std::vector<std::string> program = take_program(count, arguments);
+  add_launch(app, program, status);
   add_capture(app);
   app.add_subcommand("schema", "Print the JSON Schema of scenario files, for editors")
       ->callback([&status] { status = schema_command(); });

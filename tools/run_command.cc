@@ -8,6 +8,7 @@
 #include "lockstep/framework/host/file_system.h"
 #include "lockstep/scenarios/pictures.h"
 #include "lockstep/scenarios/scenario.h"
+#include "lockstep/tools/local_launch.h"
 
 namespace lockstep::tools {
 namespace {
@@ -72,6 +73,8 @@ void write_files(const RunArguments& arguments, const std::vector<test::Scenario
 }  // namespace
 
 int run_command(const RunArguments& arguments) {
+  const test::RunMode mode =
+      arguments.mode ? test::parse_mode(*arguments.mode) : test::default_mode();
   const auto scenarios = read_all(arguments.paths);
   if (!scenarios) return kBadUsage;
   refuse_to_overwrite(arguments, *scenarios);
@@ -80,11 +83,11 @@ int run_command(const RunArguments& arguments) {
   std::vector<std::string> failed;
   for (const test::Scenario& scenario : *scenarios) {
     test::ScenarioResult& result = results.emplace_back(
-        test::run_scenario(scenario, {.seed = arguments.seed, .timeline = timeline}));
+        test::run_scenario(scenario, {.mode = mode, .seed = arguments.seed, .timeline = timeline}));
     if (!result.passed()) failed.push_back(result.file);
     if (!arguments.weights) result.report.weights.clear();
     if (arguments.json) continue;
-    std::cout << (result.passed() ? "PASS " : "FAIL ") << result;
+    std::cout << (result.skipped ? "SKIP " : result.passed() ? "PASS " : "FAIL ") << result;
     print_weights(result.report);
     std::cout << '\n' << std::flush;
   }
@@ -92,11 +95,19 @@ int run_command(const RunArguments& arguments) {
     std::cout << test::to_json(results, arguments.weights);
   } else {
     for (const std::string& file : failed) std::cout << "failed: " << file << '\n';
-    std::cout << fmt::format("{} passed, {} failed\n", results.size() - failed.size(),
-                             failed.size());
+    const auto skipped =
+        std::ranges::count_if(results, [](const auto& each) { return each.skipped.has_value(); });
+    std::cout << fmt::format("{} passed, {} failed{}\n", results.size() - failed.size() - skipped,
+                             failed.size(),
+                             skipped > 0 ? fmt::format(", {} skipped", skipped) : "");
   }
   write_files(arguments, results);
   return failed.empty() ? kAsExpected : kNotAsExpected;
+}
+
+int launch_command(const std::string& file, const std::vector<std::string>& program) {
+  const test::Launch launch = test::launch_of(test::read_scenario(file));
+  return launch_locally(launch, program, std::cout) ? kAsExpected : kNotAsExpected;
 }
 
 int schema_command() {

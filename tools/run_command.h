@@ -1,4 +1,4 @@
-// `lockstep run` and `lockstep schema`. Each returns the exit status.
+// `lockstep run`, `lockstep launch` and `lockstep schema`. Each returns the exit status.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,7 @@ inline constexpr int kBadUsage = 2;
 struct RunArguments {
   std::vector<std::string> paths;
   std::optional<uint64_t> seed;
+  std::optional<std::string> mode;
   bool json = false;
   bool weights = false;
   // Files to write, where not empty.
@@ -24,6 +25,7 @@ struct RunArguments {
 };
 
 int run_command(const RunArguments& arguments);
+int launch_command(const std::string& file, const std::vector<std::string>& program);
 int schema_command();
 
 }  // namespace lockstep::tools

@@ -25,5 +25,6 @@ lockstep_test(
     name = "callbacks_test",
     size = "medium",
     srcs = glob(["*_test.cc"]),
+    tags = ["gpu_tests"],
     deps = ["//testing:support"],
 )

@@ -110,7 +110,7 @@ TEST(LearningRateMonitor, LogsTheRateOfEachOptimizer) {
               IsSupersetOf({Pair("lr-SGD", 0.125), Pair("lr-SGD-1", 0.01)}));
 }
 
-TEST(GpuMemoryProfile, LogsEachGpuOrTheExtremes) {
+LOCKSTEP_GPU_TEST(GpuMemoryProfile, LogsEachGpuOrTheExtremes, /*gpus=*/4) {
   const auto profile = [](GpuMemoryMode mode) {
     const Report report = run({.gpus_per_node = 4}, [&] {
       ToyModel model;

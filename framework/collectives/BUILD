@@ -32,6 +32,7 @@ lockstep_test(
     deps = [
         ":uneven",
         "//testing:matchers",
+        "//testing:pool",
         "//testing:run",
     ],
 )

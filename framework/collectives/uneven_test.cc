@@ -7,7 +7,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/testing/matchers.h"
-#include "lockstep/testing/ranks.h"
+#include "lockstep/testing/pool.h"
 
 namespace lockstep {
 namespace {
@@ -45,7 +45,12 @@ std::vector<at::Tensor> random_list(uint64_t seed) {
 class Gather : public ::testing::TestWithParam<test::RanksOptions> {
  protected:
   static void on_two_ranks(void (*body)(const Communicator&)) {
-    EXPECT_THAT(test::run_ranks(GetParam(), body), test::Completed());
+    if (GetParam().mode == test::RunMode::kSim) {
+      EXPECT_THAT(test::run_ranks(GetParam(), body), test::Completed());
+      return;
+    }
+    static test::Pool pool(GetParam());
+    EXPECT_THAT(pool.run(body), test::Completed());
   }
 };
 
@@ -135,9 +140,13 @@ TEST_P(Gather, RefusesOnEveryRankToPadWhatCannotBeJoined) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Simulated, Gather,
-                         ::testing::Values(test::RanksOptions{.backend = "gloo"},
-                                           test::RanksOptions{.backend = "nccl"}),
+INSTANTIATE_TEST_SUITE_P(
+    Simulated, Gather,
+    ::testing::Values(test::RanksOptions{.mode = test::RunMode::kSim, .backend = "gloo"},
+                      test::RanksOptions{.mode = test::RunMode::kSim, .backend = "nccl"}),
+    [](const auto& each) { return each.param.backend; });
+INSTANTIATE_TEST_SUITE_P(Pool, Gather,
+                         ::testing::Values(test::RanksOptions{.mode = test::RunMode::kProcess}),
                          [](const auto& each) { return each.param.backend; });
 
 TEST(GatherAlone, NeedsNoProcessGroup) {

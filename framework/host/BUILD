@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library", "lockstep_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -100,4 +100,23 @@ lockstep_library(
         ":nccl",
         "//framework/collectives:label",
     ],
+)
+
+lockstep_binary(
+    name = "mishaps",
+    testonly = True,
+    srcs = ["internal/mishaps.cc"],
+    visibility = ["//visibility:private"],
+    deps = ["//framework"],
+)
+
+lockstep_test(
+    name = "host_test",
+    size = "medium",
+    data = [
+        ":mishaps",
+        "//examples:classifier",
+    ],
+    torch = False,
+    deps = ["//tools:local_launch"],
 )

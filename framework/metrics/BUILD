@@ -62,6 +62,7 @@ lockstep_test(
         "//mocks/gpu",
         "//testing:matchers",
         "//testing:metric_checker",
+        "//testing:pool",
         "//testing:run",
         "//testing/reference",
     ],

@@ -7,7 +7,7 @@
 #include "lockstep/framework/metrics/metrics.h"
 #include "lockstep/framework/state/pickle.h"
 #include "lockstep/testing/matchers.h"
-#include "lockstep/testing/ranks.h"
+#include "lockstep/testing/pool.h"
 
 namespace lockstep {
 namespace {
@@ -77,7 +77,12 @@ class Tracker : public MetricOf<Tracker> {
 class TwoRanks : public ::testing::TestWithParam<test::RanksOptions> {
  protected:
   static void on_each(void (*body)(const Communicator&)) {
-    EXPECT_THAT(test::run_ranks(GetParam(), body), test::Completed());
+    if (GetParam().mode == test::RunMode::kSim) {
+      EXPECT_THAT(test::run_ranks(GetParam(), body), test::Completed());
+      return;
+    }
+    static test::Pool pool(GetParam());
+    EXPECT_THAT(pool.run(body), test::Completed());
   }
 };
 
@@ -263,9 +268,13 @@ TEST_P(TwoRanks, StatesThatCannotBeCombinedFailAlikeOnEveryRank) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Simulated, TwoRanks,
-                         ::testing::Values(test::RanksOptions{.backend = "gloo"},
-                                           test::RanksOptions{.backend = "nccl"}),
+INSTANTIATE_TEST_SUITE_P(
+    Simulated, TwoRanks,
+    ::testing::Values(test::RanksOptions{.mode = test::RunMode::kSim, .backend = "gloo"},
+                      test::RanksOptions{.mode = test::RunMode::kSim, .backend = "nccl"}),
+    [](const auto& each) { return each.param.backend; });
+INSTANTIATE_TEST_SUITE_P(Pool, TwoRanks,
+                         ::testing::Values(test::RanksOptions{.mode = test::RunMode::kProcess}),
                          [](const auto& each) { return each.param.backend; });
 
 TEST(Metric, ACollectionOfAnySizeCostsAFixedNumberOfCollectives) {

@@ -27,5 +27,6 @@ lockstep_test(
     name = "strategies_test",
     size = "medium",
     srcs = glob(["*_test.cc"]),
+    tags = ["gpu_tests"],
     deps = ["//testing:support"],
 )

@@ -5,7 +5,7 @@
 namespace lockstep::test {
 namespace {
 
-TEST(Ddp, EachRankTrainsOnItsOwnGpuAndGivesItBack) {
+LOCKSTEP_GPU_TEST(Ddp, EachRankTrainsOnItsOwnGpuAndGivesItBack, /*gpus=*/2) {
   const Report report = run({.gpus_per_node = 2}, [] {
     Scripted model;
     model.configure = [&] { return Optimizers(torch::optim::Adam(model.parameters())); };
@@ -24,7 +24,7 @@ TEST(Ddp, EachRankTrainsOnItsOwnGpuAndGivesItBack) {
   EXPECT_THAT(report.ranks, Each(Field(&RankReport::gpu_bytes_at_exit, 0)));
 }
 
-TEST(Ddp, WrapsForFittingOnlyAndBarriersWorkBeforeAndAfter) {
+LOCKSTEP_GPU_TEST(Ddp, WrapsForFittingOnlyAndBarriersWorkBeforeAndAfter, /*gpus=*/2) {
   const Report report = run({.gpus_per_node = 2}, [] {
     ToyModel model;
     const auto strategy = std::make_shared<DdpStrategy>();
@@ -46,7 +46,7 @@ TEST(Ddp, WrapsForFittingOnlyAndBarriersWorkBeforeAndAfter) {
   EXPECT_THAT(report, Completed());
 }
 
-TEST(Ddp, BarrierUsesTheRanksOwnGpu) {
+LOCKSTEP_GPU_TEST(Ddp, BarrierUsesTheRanksOwnGpu, /*gpus=*/4) {
   const Report report = run({.gpus_per_node = 4}, [] {
     NiceMock<MockHost> host(Calls::kGoThrough);
     ToyModel model;
@@ -105,7 +105,7 @@ TEST(Ddp, LaunchesTheOthersOnceAndConnectsWithItsTimeout) {
   trainer.test(model);
 }
 
-TEST(Ddp, ParametersAreOnTheGpuForConfigureOptimizersWhichMayReturnNone) {
+LOCKSTEP_GPU_TEST(Ddp, ParametersAreOnTheGpuForConfigureOptimizersWhichMayReturnNone, /*gpus=*/2) {
   const Report report = run({.gpus_per_node = 2}, [] {
     Scripted model;
     model.configure = [&] {
@@ -118,7 +118,7 @@ TEST(Ddp, ParametersAreOnTheGpuForConfigureOptimizersWhichMayReturnNone) {
   EXPECT_EQ(report.rank(1).steps, 2);
 }
 
-TEST(Ddp, PassedLoadersWorkAsTheModulesOwnDo) {
+LOCKSTEP_GPU_TEST(Ddp, PassedLoadersWorkAsTheModulesOwnDo, /*gpus=*/2) {
   const auto fit = [](bool passed) {
     return run({.gpus_per_node = 2}, [&] {
       seed_everything(0);

@@ -83,7 +83,7 @@ TEST(Spawn, AProgramThatTakesAnotherPathIsTold) {
   EXPECT_THAT(report, EndedIn(Outcome::kCrashed, HasSubstr("before it reached the spawned call")));
 }
 
-TEST(Classifier, LearnsOnTwoGpusWithPartOfItsBatches) {
+LOCKSTEP_GPU_TEST(Classifier, LearnsOnTwoGpusWithPartOfItsBatches, /*gpus=*/2) {
   for (const char* strategy : {"ddp", "ddp2", "dp"}) {
     const Report report = run({.gpus_per_node = 2}, [&] {
       seed_everything(0);
@@ -208,7 +208,7 @@ TEST(SyncBatchNorm, MatchesOneProcessOnUnevenBatchesAndLeavesInstanceNormAlone) 
   }
 }
 
-TEST(ZeroRedundancy, ACheckpointLoadsIntoANewModule) {
+LOCKSTEP_GPU_TEST(ZeroRedundancy, ACheckpointLoadsIntoANewModule, /*gpus=*/2) {
   for (const char* strategy : {"ddp", "ddp_spawn"}) {
     const Report report = run({.gpus_per_node = 2}, [&] {
       Scripted model;
@@ -288,7 +288,7 @@ TEST(Zero, SaysWhatItLacks) {
 
 Sequential three_layers() { return Sequential(nn::Linear(32, 32), nn::ReLU(), nn::Linear(32, 2)); }
 
-TEST(Pipeline, TrainsWithValidationAutomaticallyOrManually) {
+LOCKSTEP_GPU_TEST(Pipeline, TrainsWithValidationAutomaticallyOrManually, /*gpus=*/2) {
   const auto fit = [](bool automatic) {
     return run({.gpus_per_node = 2}, [&] {
       NiceMock<MockHost> host(Calls::kGoThrough);

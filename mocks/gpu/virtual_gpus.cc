@@ -62,13 +62,15 @@ GpuNode::GpuNode(GpuNodeOptions options) {
         fmt::format("The GPUs of {} are given {} bytes of memory, which is negative.",
                     options.host_name, options.memory_bytes));
   }
-  if (options.gpus > 0 && !gpu_internal::register_virtual_gpus()) {
+  if (options.gpus > 0 && options.backing != GpuBacking::kHardware &&
+      !gpu_internal::register_virtual_gpus()) {
     throw MisconfigurationError(
         "This program links LibTorch's CUDA library, so it cannot have virtual GPUs as well. "
         "Link it without torch_cuda.");
   }
   node_ = std::make_shared<gpu_internal::Node>(std::move(options.host_name), options.gpus,
-                                               options.memory_bytes);
+                                               options.memory_bytes,
+                                               options.backing == GpuBacking::kSharedWithForks);
 }
 
 GpuProcess::GpuProcess(std::shared_ptr<GpuNode> node, GpuProcessOptions options) {

@@ -24,10 +24,17 @@ class Process;
 class ScopedBinding;
 }  // namespace gpu_internal
 
+enum class GpuBacking {
+  kVirtual,
+  kSharedWithForks,  ///< Virtual, and processes forked later compete for the same memory.
+  kHardware,         ///< Tensors are on real GPUs. Only the numbering is kept here.
+};
+
 struct GpuNodeOptions {
   std::string host_name = "node0";
   int gpus = 0;                              ///< At most 64.
   int64_t memory_bytes = int64_t{80} << 30;  ///< Of each GPU.
+  GpuBacking backing = GpuBacking::kVirtual;
 };
 
 /// The physical GPUs of one machine. Its processes compete for their memory.

@@ -18,6 +18,14 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "assertions",
+    hdrs = ["internal/assertions.h"],
+    torch = False,
+    visibility = ["//testing:__pkg__"],
+    deps = ["//mocks/process:wire"],
+)
+
+lockstep_library(
     name = "calls",
     srcs = [
         "internal/arithmetic.cc",
@@ -45,6 +53,7 @@ lockstep_library(
         "internal/process.cc",
         "internal/process_globals.cc",
         "internal/recorder.cc",
+        "internal/recording_backend.cc",
         "internal/rendezvous.cc",
         "internal/signals.cc",
         "internal/simulated_backend.cc",
@@ -56,9 +65,11 @@ lockstep_library(
         "faults.h",
         "internal/group.h",
         "internal/history.h",
+        "internal/observation_fields.h",
         "internal/process.h",
         "internal/process_globals.h",
         "internal/recorder.h",
+        "internal/recording_backend.h",
         "internal/rendezvous.h",
         "internal/signals.h",
         "internal/simulated_backend.h",
@@ -70,6 +81,7 @@ lockstep_library(
     ],
     visibility = ["//visibility:public"],
     deps = [
+        ":assertions",
         ":calls",
         ":scheduler",
         "//mocks/checks:probe",

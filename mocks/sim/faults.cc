@@ -1,5 +1,7 @@
 #include "lockstep/mocks/sim/faults.h"
 
+#include <csignal>
+
 #include "lockstep/mocks/sim/internal/process.h"
 #include "lockstep/mocks/sim/internal/signals.h"
 
@@ -9,6 +11,11 @@ using internal::Process;
 
 void raise_signal(int signal) {
   Process& process = Process::current();
+  if (process.supervision != nullptr) {
+    process.publish();
+    ::raise(signal);
+    return;
+  }
   internal::deliver_signal(process, signal);
   process.world().scheduler.check_alive();
 }

@@ -1,10 +1,10 @@
-// Faults of the machine, which a simulated process calls down on itself.
+// Faults of the machine, which a process of a run calls down on itself.
 //
 //   void on_train_batch_start(const Batch&, int64_t) override {
 //     if (job().global_rank() == 1 && job().global_step() == 5) test::raise_signal(SIGKILL);
 //   }
 //
-// Each throws Error outside a simulation. To stall, use the host's sleep_for.
+// Each throws Error outside a run. To stall, use the host's sleep_for.
 #pragma once
 
 namespace lockstep::test {

@@ -31,23 +31,20 @@ Failure reach_verdict(const World& world, const Records& records, Scheduler::Sto
                       format_count(std::ssize(records), "process", "processes"))};
 }
 
-Report run(World& world, std::chrono::milliseconds watchdog) {
+Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing) {
   for (const Node& node : world.cluster.nodes) {
     world.gpus.push_back(
         std::make_shared<GpuNode>(GpuNodeOptions{.host_name = node.name,
                                                  .gpus = node.gpus,
-                                                 .memory_bytes = world.cluster.gpu_memory_bytes}));
+                                                 .memory_bytes = world.cluster.gpu_memory_bytes,
+                                                 .backing = backing}));
   }
   for (const ProcessSpec& spec : world.launch.processes) Process::start(world, spec);
 
   const Scheduler::Stop stop = world.scheduler.run();
   if (stop == Scheduler::Stop::kWatchdog) {
     static_cast<Process*>(world.scheduler.stuck())
-        ->fail({Outcome::kCrashed,
-                fmt::format("The watchdog stopped it after {} s of wall-clock time without a "
-                            "collective or a training batch. Look for an endless loop, or a wait "
-                            "on something that only another rank could do.",
-                            std::chrono::duration<double>(watchdog).count())});
+        ->fail({Outcome::kCrashed, watchdog_verdict(watchdog)});
   }
 
   Records records;
@@ -71,6 +68,7 @@ Report run(World& world, std::chrono::milliseconds watchdog) {
                 .trace_digest = fmt::format("{:016x}", world.scheduler.trace().value())};
   if (world.checks) report.findings = world.checks->findings();
   report.attempts.push_back(std::move(attempt));
+  for (const Assertion& failed : world.assertions) assertion_hooks.report(failed);
   summarize(std::move(records), world.cluster, world.launch, report);
   return report;
 }
@@ -98,7 +96,7 @@ Report simulate(const Cluster& cluster, const Launch& launch, const std::functio
     world.scheduler.finish();
     at::set_num_threads(threads);
   });
-  return internal::run(world, options.watchdog);
+  return internal::run(world, options.watchdog, options.gpus);
 }
 
 }  // namespace lockstep::test

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <functional>
 
+#include "lockstep/mocks/gpu/virtual_gpus.h"
 #include "lockstep/mocks/launchers/launch.h"
 #include "lockstep/mocks/report/report.h"
 
@@ -17,6 +18,7 @@ struct SimulationOptions {
   uint64_t seed = 0;
   /// How long, in wall-clock time, a process may run without a collective or a training batch.
   std::chrono::milliseconds watchdog = std::chrono::minutes(1);
+  GpuBacking gpus = GpuBacking::kVirtual;
   /// Where the relative paths of the hosts' files start.
   std::filesystem::path working_directory;
   bool checks = true;  ///< For errors that would be silent.

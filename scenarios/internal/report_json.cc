@@ -81,7 +81,7 @@ Json report_json(const ScenarioResult& result, bool with_weights) {
   Json json{{"version", kReportVersion},
             {"name", result.name},
             {"file", result.file},
-            {"mode", "sim"},
+            {"mode", to_string(result.mode)},
             {"seed", report.seed},
             {"passed", result.passed()},
             {"unmet", result.unmet},
@@ -98,6 +98,10 @@ Json report_json(const ScenarioResult& result, bool with_weights) {
             {"restarts", report.restarts},
             {"ranks", Json::array()},
             {"metrics", Json::object()}};
+  if (result.skipped) {
+    json["skipped"] = *result.skipped;
+    json["outcome"] = nullptr;
+  }
   for (const auto& [code, ranks, message] : report.findings) {
     json["findings"].push_back({{"code", code}, {"ranks", ranks}, {"message", message}});
   }

@@ -323,6 +323,7 @@ Json make_schema() {
       {"version", integer(1, kScenarioVersion), "Of the format."},
       {"name", text(), "By default that of the file."},
       {"description", text(), ""},
+      {"sim_only", text(), "Why the other modes must skip it."},
       {"seed", integer(0), "The simulator's: the schedule, and generators that are not seeded."},
       {"job_seed", integer(0), "The job's: data, initial weights, shuffling and dropout."},
       {"cluster", cluster(), ""},

@@ -50,8 +50,8 @@ std::string serve(const std::string& file, bool only_last_attempt, const std::st
   at::set_num_threads(1);  // A thread pool does not survive a fork.
   Trial seen;
   try {
-    seen = trial_of(run_scenario(parse_scenario(yaml, file)), only_last_attempt,
-                    yaml.starts_with(kWithValues));
+    seen = trial_of(run_scenario(parse_scenario(yaml, file), {.mode = RunMode::kSim}),
+                    only_last_attempt, yaml.starts_with(kWithValues));
   } catch (const ScenarioError& error) {
     seen.outcome = seen.last_outcome = Outcome::kMisconfigured;
     seen.message = error.what();

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_binary")
 
 lockstep_binary(
     name = "metrics_benchmark",
@@ -7,22 +7,4 @@ lockstep_binary(
         "//framework/metrics",
         "//framework/text",
     ],
-)
-
-lockstep_library(
-    name = "jobs",
-    hdrs = ["jobs.h"],
-    deps = ["//framework"],
-)
-
-lockstep_binary(
-    name = "trainer_benchmark",
-    srcs = ["trainer_benchmark.cc"],
-    deps = [":jobs", "//testing:run", "//third_party:benchmark"],
-)
-
-lockstep_binary(
-    name = "gloo_benchmark",
-    srcs = ["gloo_benchmark.cc"],
-    deps = [":jobs"],
 )

@@ -14,7 +14,10 @@ lockstep_library(
         "memory.h",
         "process.h",
     ],
-    deps = ["//mocks/gpu:visible_devices"],
+    deps = [
+        "//mocks/gpu:visible_devices",
+        "//mocks/process:shared_array",
+    ],
 )
 
 lockstep_library(

@@ -8,6 +8,7 @@
 
 #include "lockstep/mocks/gpu/internal/generator.h"
 #include "lockstep/mocks/gpu/visible_devices.h"
+#include "lockstep/mocks/process/internal/shared_array.h"
 
 namespace lockstep::test::gpu_internal {
 namespace {
@@ -22,8 +23,12 @@ void raise_to(std::atomic<int64_t>& peak, int64_t value) {
 
 }  // namespace
 
-Node::Node(std::string host_name, int gpus, int64_t memory_bytes)
-    : host_name_(std::move(host_name)), memory_bytes_(memory_bytes), used_bytes_(gpus) {}
+Node::Node(std::string host_name, int gpus, int64_t memory_bytes, bool shared_with_forks)
+    : host_name_(std::move(host_name)),
+      memory_bytes_(memory_bytes),
+      gpus_(gpus),
+      used_bytes_(shared_with_forks ? internal::make_shared_array<int64_t>(gpus, 0)
+                                    : std::make_unique<std::atomic<int64_t>[]>(gpus)) {}
 
 bool Node::try_take(int physical, int64_t bytes) {
   int64_t used = used_bytes_[physical];

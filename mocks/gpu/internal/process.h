@@ -23,10 +23,10 @@ inline constexpr int kMaxGpus = 64;
 /// The physical GPUs of one machine.
 class Node {
  public:
-  Node(std::string host_name, int gpus, int64_t memory_bytes);
+  Node(std::string host_name, int gpus, int64_t memory_bytes, bool shared_with_forks);
 
   const std::string& host_name() const { return host_name_; }
-  int gpus() const { return static_cast<int>(used_bytes_.size()); }
+  int gpus() const { return gpus_; }
   int64_t memory_bytes() const { return memory_bytes_; }
   int64_t used_bytes(int physical) const { return used_bytes_[physical]; }
 
@@ -37,7 +37,8 @@ class Node {
  private:
   std::string host_name_;
   int64_t memory_bytes_;
-  std::vector<std::atomic<int64_t>> used_bytes_;
+  int gpus_;
+  std::shared_ptr<std::atomic<int64_t>[]> used_bytes_;
 };
 
 class Process;

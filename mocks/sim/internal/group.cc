@@ -81,7 +81,7 @@ void Group::post(const std::shared_ptr<Request>& request) {
   std::vector<const Call*> calls;
   calls.reserve(requests.size());
   for (const auto& each : requests) calls.push_back(&each->call);
-  perform(calls);
+  if (!request->release) perform(calls);
   complete(requests, nullptr);
 }
 
@@ -101,7 +101,7 @@ void Group::post_transfer(const std::shared_ptr<Request>& request) {
   queue.erase(partner);
   if (!can_pair(pair)) return;
   const std::exception_ptr error = rules_ == Rules::kNccl ? find_shared_gpu(pair) : nullptr;
-  if (!error) transfer(pair[0]->call, pair[1]->call);
+  if (!error && !request->release) transfer(pair[0]->call, pair[1]->call);
   pair[1]->source = pair[0]->rank;
   complete(pair, error);
 }
@@ -187,6 +187,7 @@ void Group::complete(const Requests& requests, const std::exception_ptr& error) 
     // Holding the tensors any longer would show as GPU memory that the program does not use.
     request->call.inputs.clear();
     request->call.outputs.clear();
+    if (request->release) request->release(*request);
     members_[request->rank]->complete(*request);
   }
 }

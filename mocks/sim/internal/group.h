@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -20,6 +21,8 @@ struct Request : Pending {
   int physical_gpu = -1;
   int source = -1;  ///< Of a completed recv.
   std::exception_ptr error;
+  /// Set for the call of a real process, which moves the data itself once this has been called.
+  std::function<void(const Request&)> release;
 };
 
 class Group {
@@ -29,6 +32,7 @@ class Group {
   int id() const { return id_; }
   int size() const { return static_cast<int>(members_.size()); }
   Rules rules() const { return rules_; }
+  const Process& member(int rank) const { return *members_.at(rank); }
 
   /// Never blocks. Gives the request its sequence number, and completes whatever it was the last
   /// to join.

@@ -1,5 +1,6 @@
 #include "lockstep/mocks/sim/internal/process.h"
 
+#include <csignal>
 #include <cstdlib>
 
 #include <ATen/Parallel.h>
@@ -7,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/mocks/sim/internal/observation_fields.h"
 #include "lockstep/mocks/sim/internal/simulated_host.h"
 
 namespace lockstep::test::internal {
@@ -66,7 +68,10 @@ Process::Process(World& world, const ProcessSpec& spec)
 }
 
 void Process::observe(const Observation& observation) {
-  world_.checks->add(record.rank(), observation);
+  if (supervision == nullptr) return world_.checks->add(record.rank(), observation);
+  tell_job(
+      [](Process& proxy, const std::string& bytes) { proxy.observe(unpack<Observation>(bytes)); },
+      pack(observation));
 }
 
 void Process::note_first_touch(int gpu) {
@@ -83,6 +88,7 @@ void Process::run() {
   const ScopedGpuProcess gpu_scope(gpus_);
   const std::unique_ptr<Host> host = make_simulated_host(*this);
   const ScopedHost host_scope(*host);
+  const auto assertions = intercept_assertions(/*of_all_threads=*/false);
   if (spawning.assignment) spawning.replay_scope = make_replay_scope();
   const auto leave = c10::make_scope_exit([this] { on_process_end(*this); });
   try {
@@ -144,6 +150,10 @@ void Process::kill(const std::string& reason) {
 }
 
 void Process::die(const std::string& reason) {
+  if (supervision != nullptr) {
+    tell_job([](Process& proxy, const std::string& text) { proxy.die(text); }, reason);
+    ::raise(SIGKILL);
+  }
   kill(reason);
   throw Killed();
 }
@@ -152,6 +162,35 @@ void Process::note_gpu_memory() {
   if (killed()) return;
   record.peak_gpu_bytes = std::max(record.peak_gpu_bytes, gpus_->peak_bytes());
   if (!record.gpu_bytes_at_exit) record.gpu_bytes_at_exit = gpus_->allocated_bytes();
+}
+
+void Process::tell_job(Note note, const std::string& bytes) {
+  supervision != nullptr ? supervision->call_supervisor(note, bytes) : note(*this, bytes);
+}
+
+void Process::publish() const {
+  if (supervision != nullptr) supervision->publish();
+}
+
+std::shared_ptr<void> Process::intercept_assertions(bool of_all_threads) {
+  if (assertion_hooks.intercept == nullptr) return nullptr;
+  return assertion_hooks.intercept(of_all_threads, [this](const Assertion& failed) {
+    tell_job(
+        [](Process& process, const std::string& bytes) {
+          if (process.killed()) return;
+          Assertion& kept = process.world().assertions.emplace_back(unpack<Assertion>(bytes));
+          kept.message = fmt::format("On {} {}:\n{}", process.record.job ? "rank" : "process",
+                                     process.record.rank(), kept.message);
+        },
+        pack(failed));
+  });
+}
+
+std::string watchdog_verdict(std::chrono::milliseconds watchdog) {
+  return fmt::format(
+      "The watchdog stopped it after {} s of wall-clock time without a collective or a training "
+      "batch. Look for an endless loop, or a wait on something that only another rank could do.",
+      std::chrono::duration<double>(watchdog).count());
 }
 
 }  // namespace lockstep::test::internal

@@ -22,8 +22,12 @@ struct Pending {
   bool done = false;
 };
 
+class Supervision;
+
 class Process final : public Task {
  public:
+  using Note = void (*)(Process& process, const std::string& bytes);
+
   /// Adds a process to the world, to run when the scheduler picks it.
   static Process& start(World& world, const ProcessSpec& spec);
   /// The process of the calling thread. Throws Error on any other thread.
@@ -53,6 +57,16 @@ class Process final : public Task {
   /// Brings the record's GPU figures up to date.
   void note_gpu_memory();
 
+  /// Calls `note` where the whole job is known: here, or from a real process in its supervisor, on
+  /// the process that stands for it there.
+  void tell_job(Note note, const std::string& bytes);
+  /// Lets a supervisor see the record as it is now, in case the process crashes.
+  void publish() const;
+  /// While the result lives, failed assertions go to the world, with this process's rank.
+  std::shared_ptr<void> intercept_assertions(bool of_all_threads);
+
+  /// Null unless this is the copy that lives in a real process, where no other can be reached.
+  Supervision* supervision = nullptr;
   ProcessRecord record;
   std::unique_ptr<Probe> probe;  ///< Null if the checks are off.
   Spawning spawning;
@@ -78,5 +92,17 @@ class Process final : public Task {
   std::vector<std::shared_ptr<Pending>> unfinished_;
   const Pending* awaited_ = nullptr;
 };
+
+/// A real process's way to its supervisor.
+class Supervision {
+ public:
+  virtual ~Supervision() = default;
+
+  virtual void publish() = 0;
+  virtual void call_supervisor(Process::Note note, const std::string& bytes) = 0;
+};
+
+/// Why a process that made no progress for so long was stopped.
+std::string watchdog_verdict(std::chrono::milliseconds watchdog);
 
 }  // namespace lockstep::test::internal

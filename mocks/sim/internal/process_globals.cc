@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <iostream>
 
@@ -58,6 +59,11 @@ Variables ProcessGlobals::current_env() {
     }
   }
   return env;
+}
+
+void ProcessGlobals::replace_env(const Variables& env) {
+  for (const auto& [name, value] : current_env()) ::unsetenv(name.c_str());
+  for (const auto& [name, value] : env) ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
 }
 
 ProcessGlobals::Output::int_type ProcessGlobals::Output::overflow(int_type character) {

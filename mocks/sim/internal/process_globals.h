@@ -24,6 +24,7 @@ class ProcessGlobals {
 
   /// The environment in force.
   static Variables current_env();
+  static void replace_env(const Variables& env);
 
  private:
   class Output : public std::streambuf {

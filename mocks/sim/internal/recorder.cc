@@ -23,6 +23,7 @@ void Recorder::on_job_start(const JobFacts& facts) {
     if (gpu < process_.gpus().device_count())
       record->own_gpus.push_back(process_.gpus().physical(gpu));
   }
+  process_.publish();
 }
 
 void Recorder::on_train_batch(int64_t index) {
@@ -30,6 +31,7 @@ void Recorder::on_train_batch(int64_t index) {
   if (ProcessRecord* record = live_record()) {
     record->batches_started = index + 1;
     record->data_ran_out = false;
+    process_.publish();
   }
 }
 
@@ -42,6 +44,7 @@ void Recorder::on_train_data_end(int64_t batches) {
 
 void Recorder::on_global_step(int64_t global_step) {
   if (ProcessRecord* record = live_record()) record->step = global_step;
+  process_.publish();
 }
 
 void Recorder::on_fit_end(const torch::nn::Module& module) {

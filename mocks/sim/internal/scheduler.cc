@@ -172,6 +172,7 @@ void Scheduler::release_what_is_due() {
 
 Task* Scheduler::pick() {
   release_what_is_due();
+  if (runnable_.empty() && when_idle_) when_idle_();
   while (runnable_.empty() && !sleepers_.empty() && !clock_stopped_) {
     if (!advance_clock()) {
       stop_ = Stop::kTimeout;

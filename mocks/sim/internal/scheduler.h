@@ -113,6 +113,10 @@ class Scheduler {
   /// Tells the watchdog that the job is getting somewhere.
   void note_progress() { progress_.fetch_add(1, std::memory_order_relaxed); }
 
+  /// `wait` is called whenever no task can run, before the clock moves on. It may block for the
+  /// world outside, and wake tasks.
+  void when_idle(std::function<void()> wait) { when_idle_ = std::move(wait); }
+
   lockstep::internal::Digest& trace() { return trace_; }
 
  private:
@@ -139,6 +143,7 @@ class Scheduler {
   Stop stop_ = Stop::kIdle;
   Task* stuck_ = nullptr;
   lockstep::internal::Digest trace_;
+  std::function<void()> when_idle_;
 
   Semaphore owners_turn_;
   std::atomic<Task*> holder_ = nullptr;

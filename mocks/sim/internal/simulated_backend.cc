@@ -59,32 +59,14 @@ class SimulatedWork final : public c10d::Work {
 
 SimulatedBackend::SimulatedBackend(std::shared_ptr<Group> group, int rank,
                                    std::chrono::milliseconds timeout)
-    : CallBackend(rank, group->size()),
+    : RecordingBackend(group->id(), group->rules(), rank, group->size(), timeout),
       group_(std::move(group)),
-      owner_(&Process::current()),
-      timeout_(timeout) {}
-
-const std::string SimulatedBackend::getBackendName() const {
-  return group_->rules() == Rules::kNccl ? "nccl" : "gloo";
-}
+      owner_(&Process::current()) {}
 
 c10::intrusive_ptr<SimulatedBackend> SimulatedBackend::subgroup(const std::vector<int>& ranks,
                                                                 int rank, Rules rules) {
   return c10::make_intrusive<SimulatedBackend>(
-      group_->subgroup(ranks, rules, subgroups_made_[ranks]++), rank, timeout_);
-}
-
-at::Device SimulatedBackend::device_of(const Call& call, const Process& process) const {
-  if (call.operation != Operation::kBarrier) return call.share().device();
-  if (group_->rules() == Rules::kGloo) return at::kCPU;
-  const int gpus = process.gpus().device_count();
-  const int64_t index = !call.barrier_devices.empty() ? call.barrier_devices.front()
-                        : getBoundDeviceId()          ? getBoundDeviceId()->index()
-                        : last_gpu_                   ? last_gpu_->index()
-                                                      : process.record.rank() % gpus;
-  TORCH_CHECK(index >= 0 && index < gpus, "CUDA error: invalid device ordinal. A barrier asks for ",
-              "cuda:", index, ", but this process sees ", gpus, " GPUs.");
-  return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
+      group_->subgroup(ranks, rules, subgroups_made_[ranks]++), rank, timeout());
 }
 
 CallBackend::WorkPtr SimulatedBackend::start(Call call) {
@@ -102,39 +84,8 @@ CallBackend::WorkPtr SimulatedBackend::start(Call call) {
     request->done = true;
     return work;
   }
-  enforce(group_->rules(), call);
-
-  const at::Device device = device_of(call, process);
-  if (device.is_cuda()) {
-    last_gpu_ = device;
-    request->physical_gpu = process.gpus().physical(device.index());
-    process.record.last_collective_gpu = request->physical_gpu;
-  }
-  if (device.is_cuda() && call.operation == Operation::kBarrier) {
-    process.record.barrier_devices.insert(device.index());
-    process.activity = "barrier";
-    process.gpus().touch(device.index());
-    process.activity = {};
-  }
-
-  const Label& label = current_label();
-  if (process.probe && call.reduces()) {
-    process.probe->on_reduction(call.inputs, label.purpose.empty() || label.purpose == "gradients");
-  }
-  request->summary = {.operation = call.operation,
-                      .group = group_->id(),
-                      .purpose = std::string(label.purpose),
-                      .site = label.site,
-                      .step = process.record.step,
-                      .device = device,
-                      .reduce_operator = call.reduces() ? to_string(call.reduce_operator) : "",
-                      .root = call.root};
-  if (const at::Tensor share = call.share(); share.defined()) {
-    request->summary.dtype = share.scalar_type();
-    request->summary.shape.assign(share.sizes().begin(), share.sizes().end());
-  }
-  request->deadline =
-      scheduler.now() + (call.timeout == c10d::kUnsetTimeout ? timeout_ : call.timeout);
+  describe(call, process, *request);
+  request->deadline = scheduler.now() + timeout_of(call);
   request->call = std::move(call);
   process.track(request);
   group_->post(request);

@@ -52,7 +52,7 @@ class SimulatedFiles final : public FileSystem {
 
  private:
   bool take_turn() {
-    process_.world().scheduler.yield();
+    if (process_.supervision == nullptr) process_.world().scheduler.yield();
     return !process_.killed();
   }
   const std::map<std::string, std::string>& launcher_files() const {

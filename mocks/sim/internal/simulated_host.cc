@@ -62,17 +62,7 @@ class SimulatedHost final : public Host {
   }
 
   ProcessGroupPtr init_process_group(const ProcessGroupOptions& options) override {
-    const auto timeout = lockstep::internal::check_and_get_timeout(options);
-    check_gpus_for(options.backend);
-    ProcessRecord& record = process_.record;
-    if (!record.job) {  // A program that uses c10d without the Trainer.
-      record.job = {.backend = options.backend,
-                    .main_address = options.main_address,
-                    .main_port = options.main_port,
-                    .world_size = options.world_size,
-                    .rank = options.rank,
-                    .node_rank = record.node};
-    }
+    const auto timeout = prepare_to_join(process_, options);
     std::shared_ptr<Group> group = world_.rendezvous.join(process_, options, timeout);
     if (!group) return nullptr;
     return adopt(c10::make_intrusive<SimulatedBackend>(std::move(group), options.rank, timeout));
@@ -88,7 +78,7 @@ class SimulatedHost final : public Host {
     }
     const std::string backend =
         options.backend.empty() ? parent->getBackendName() : options.backend;
-    check_gpus_for(backend);
+    check_gpus_for(process_, backend);
     return adopt(found->second->subgroup(options.ranks, *rank,
                                          backend == "nccl" ? Rules::kNccl : Rules::kGloo));
   }
@@ -115,12 +105,6 @@ class SimulatedHost final : public Host {
  private:
   bool alive() const { return world_.scheduler.check_alive(); }
 
-  void check_gpus_for(const std::string& backend) const {
-    if (backend == "nccl" && gpu_count() == 0) {
-      throw MisconfigurationError("NCCL needs a GPU, but this process sees none. Use gloo.");
-    }
-  }
-
   ProcessGroupPtr adopt(const c10::intrusive_ptr<SimulatedBackend>& backend) {
     ProcessGroupPtr group = make_process_group(backend);
     group->setGroupName(std::to_string(backends_.size()));
@@ -137,6 +121,27 @@ class SimulatedHost final : public Host {
 };
 
 }  // namespace
+
+void check_gpus_for(const Process& process, const std::string& backend) {
+  if (backend == "nccl" && process.gpus().device_count() == 0) {
+    throw MisconfigurationError("NCCL needs a GPU, but this process sees none. Use gloo.");
+  }
+}
+
+std::chrono::milliseconds prepare_to_join(Process& process, const ProcessGroupOptions& options) {
+  const auto timeout = lockstep::internal::check_and_get_timeout(options);
+  check_gpus_for(process, options.backend);
+  ProcessRecord& record = process.record;
+  if (!record.job) {  // A program that uses c10d without the Trainer.
+    record.job = {.backend = options.backend,
+                  .main_address = options.main_address,
+                  .main_port = options.main_port,
+                  .world_size = options.world_size,
+                  .rank = options.rank,
+                  .node_rank = record.node};
+  }
+  return timeout;
+}
 
 std::unique_ptr<Host> make_simulated_host(Process& process) {
   return std::make_unique<SimulatedHost>(process);

@@ -11,6 +11,7 @@
 #include "lockstep/mocks/gpu/virtual_gpus.h"
 #include "lockstep/mocks/launchers/launch.h"
 #include "lockstep/mocks/report/internal/diagnosis.h"
+#include "lockstep/mocks/sim/internal/assertions.h"
 #include "lockstep/mocks/sim/internal/rendezvous.h"
 #include "lockstep/mocks/sim/internal/scheduler.h"
 
@@ -33,6 +34,7 @@ struct World {
   Time last_stamp{};  ///< Of the latest entry in any history.
   std::vector<std::vector<std::string>> commands;
   std::optional<Checks> checks;
+  std::vector<Assertion> assertions;  ///< That have failed.
 
   // The root cause. At most one of the two is set, by whichever came first.
   const ProcessRecord* first_failure = nullptr;

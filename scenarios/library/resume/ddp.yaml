@@ -4,7 +4,7 @@ cluster: {gpus_per_node: 3}
 launcher: {restarts: 1}
 trainer: {strategy: ddp, max_steps: 8, sync_batchnorm: true, precision: 16-mixed}
 model:
-  layers: [{linear: [8, 8]}, {batch_norm: 8}, {dropout: 0.2}, {linear: [8, 2]}]
+  layers: [{linear: [8, 8]}, tanh, {batch_norm: 8}, {dropout: 0.2}, {linear: [8, 2]}]
   optimizer: {kind: adam, lr: 0.01}
   scheduler: {kind: exponential, gamma: 0.5}
 data: {batch_size: 4, shuffle: true, train: {samples: 36}, val: {samples: 5}}

@@ -1,0 +1,73 @@
+// The real host, in real programs, with no harness between them and the machine.
+
+#include <regex>
+#include <sstream>
+
+#include <gmock/gmock.h>
+
+#include "lockstep/tools/local_launch.h"
+
+namespace lockstep {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ContainsRegex;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+// It returns only when every process that the command has started is gone, since cat waits for
+// them.
+std::string output_of(const std::string& command) {
+  std::ostringstream out;
+  tools::launch_locally(
+      {.processes = {{}}},
+      {"sh", "-c", "unset OMP_NUM_THREADS; { " + command + "; echo status $?; } 2>&1 | cat"}, out);
+  return out.str();
+}
+
+const std::string kMishaps = "framework/host/mishaps ";
+
+TEST(RealHost, TheExampleLearnsOnTwoProcesses) {
+  EXPECT_THAT(output_of("examples/classifier 2"),
+              AllOf(HasSubstr("Test accuracy on 2 ranks"), HasSubstr("status 0")));
+}
+
+TEST(RealHost, RanksDivideTheCoresUnlessTheyAreTold) {
+  for (const char* strategy : {"ddp", "ddp_spawn"}) {
+    const std::string output = output_of(kMishaps + "none " + strategy);
+    std::smatch first;
+    ASSERT_TRUE(std::regex_search(output, first, std::regex("began with (\\d+)"))) << output;
+    const std::string share = " has " + std::to_string(std::max(std::stoi(first[1]) / 2, 1)) + " ";
+    EXPECT_THAT(output,
+                AllOf(HasSubstr("0" + share), HasSubstr("1" + share), HasSubstr("status 0")));
+  }
+  EXPECT_THAT(output_of("MKL_DYNAMIC=false OMP_NUM_THREADS=3 " + kMishaps + "none ddp"),
+              AllOf(HasSubstr("0 has 3 "), HasSubstr("1 has 3 ")));
+}
+
+TEST(RealHost, WhenOneOfTwoProcessesDiesTheOtherEndsAndNamesIt) {
+  EXPECT_THAT(output_of(kMishaps + "'kill 1' ddp"),
+              AllOf(ContainsRegex("rank 1 .process [0-9]+. was killed by signal 9"),
+                    HasSubstr("status 1")));
+  EXPECT_THAT(output_of(kMishaps + "'kill 0' ddp"),
+              ContainsRegex("local rank 0 .process [0-9]+. died; ending this rank"));
+  EXPECT_THAT(output_of(kMishaps + "'kill 1' ddp_spawn"),
+              AllOf(HasSubstr("Rank 1 failed: It was killed by signal 9"), HasSubstr("status 1")));
+}
+
+TEST(RealHost, AnExceptionIsPrintedWithItsRank) {
+  EXPECT_THAT(output_of(kMishaps + "throw ddp"),
+              AllOf(HasSubstr("rank 1 failed: Out of luck."), Not(HasSubstr("a collective"))));
+}
+
+TEST(RealHost, ATimedOutCollectiveSaysWhereEachRankHadGot) {
+  EXPECT_THAT(
+      output_of(kMishaps + "stall ddp"),
+      AllOf(HasSubstr("with a timeout of 6 s"),
+            ContainsRegex(
+                "rank 0 reached all_reduce #[0-9]+ .gradients, step 2. at [a-z_]+.cc:[0-9]+"),
+            ContainsRegex("rank 1 reached [a-z_]+ #[0-9]+ .*step [12]"), HasSubstr("status 1")));
+}
+
+}  // namespace
+}  // namespace lockstep

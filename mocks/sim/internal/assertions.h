@@ -1,0 +1,35 @@
+// Carries a rank's failed assertions to the test's own thread, which reports them after the run.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "lockstep/mocks/process/internal/wire.h"
+
+namespace lockstep::test::internal {
+
+struct Assertion {
+  int kind = 0;  ///< The test framework's: fatal, not fatal, or a skip.
+  std::string file;
+  int line = 0;
+  std::string message;
+};
+
+inline auto fields(Assertion& assertion, Wire /*tag*/) {
+  auto& [kind, file, line, message] = assertion;
+  return std::tie(kind, file, line, message);
+}
+
+struct AssertionHooks {
+  using Sink = std::function<void(Assertion)>;
+
+  /// While the result lives, the calling thread's failures, or all threads', go to the sink.
+  std::shared_ptr<void> (*intercept)(bool of_all_threads, Sink sink) = nullptr;
+  void (*report)(const Assertion& assertion) = nullptr;
+};
+
+/// Set before main in a program that links GoogleTest through //testing.
+inline constinit AssertionHooks assertion_hooks;
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,111 @@
+#include "lockstep/testing/internal/pool_keeper.h"
+
+#include <sys/prctl.h>
+
+#include <csignal>
+#include <filesystem>
+
+#include <ATen/Context.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "lockstep/framework/state/pickle.h"
+#include "lockstep/mocks/process/internal/uplink.h"
+
+namespace lockstep::test::internal {
+namespace {
+
+using Assignment = std::pair<Pool::Task, std::string>;
+
+class Keeper {
+ public:
+  Keeper(Channel& owner, int size) : owner_(owner), values_(size), workers_(size) {}
+
+  /// For a worker's proxy: hands in a result, and waits with the others for the next task.
+  Assignment exchange(Process& worker, int rank, const std::string& value) {
+    Scheduler& scheduler = worker.world().scheduler;
+    workers_[rank] = &worker;
+    values_[rank] = value;
+    worker.record.finished = true;  // As a diagnosis should show it, if another rank hangs.
+    if (++idle_ < workers_.size()) {
+      scheduler.block(Time::max());
+    } else {
+      if (order_.task != nullptr) answer(worker.world());
+      order_ = unpack<Order>(owner_.receive().value_or(pack(Order())));
+      idle_ = 0;
+      for (Process* each : workers_) {
+        each->record.finished = false;
+        scheduler.wake(*each);
+      }
+    }
+    return {order_.task, order_.task != nullptr ? order_.arguments[rank] : ""};
+  }
+
+ private:
+  void answer(World& world) {
+    Answer answer{.message = "completed: the task ended normally on every rank",
+                  .values = values_,
+                  .assertions = std::exchange(world.assertions, {}),
+                  .reusable = world.groups_made == 1};
+    for (Process* worker : workers_) {
+      answer.outputs.push_back(std::exchange(worker->record.output, {}));
+    }
+    for (const auto& entry : std::filesystem::directory_iterator(world.working_directory)) {
+      std::filesystem::remove_all(entry);
+    }
+    owner_.send(pack(answer));
+  }
+
+  Channel& owner_;
+  Order order_;
+  std::vector<std::string> values_;
+  std::vector<Process*> workers_;
+  size_t idle_ = 0;
+};
+
+// These have a meaning only in a keeper's own process.
+Keeper* keeper = nullptr;
+std::vector<Assertion> last_assertions;
+
+void work(const Communicator& ranks, uint64_t seed) {
+  Uplink& uplink = Uplink::current();
+  const Variables env = ProcessGlobals::current_env();
+  const caffe2::TypeMeta dtype = c10::get_default_dtype();
+  for (std::string value;;) {
+    const auto [task, argument] = uplink.ask(
+        [](Proxy& proxy, int rank, const std::string& result) {
+          return keeper->exchange(proxy.process(), rank, result);
+        },
+        ranks.rank(), value);
+    if (task == nullptr) return;
+
+    ProcessGlobals::replace_env(env);
+    c10::set_default_dtype(dtype);
+    at::manual_seed(seed + ranks.rank());
+    uplink.process().record.cut_off = false;
+    const at::AutoGradMode gradients(true);
+    const c10::DeviceGuard device(ranks.device());
+    value = to_bytes(task(ranks, from_bytes(argument)));
+    uplink.drain();
+  }
+}
+
+}  // namespace
+
+void keep_pool(Channel& owner, const RanksOptions& options) {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  assertion_hooks.report = [](const Assertion& each) { last_assertions.push_back(each); };
+  Keeper own(owner, options.world_size);
+  keeper = &own;
+  const Report report =
+      run_ranks(options, [&](const Communicator& ranks) { work(ranks, options.seed); });
+  Answer answer{
+      .outcome = report.outcome, .message = report.message, .assertions = last_assertions};
+  for (const RankReport& rank : report.ranks) answer.outputs.push_back(rank.output);
+  if (report.outcome == Outcome::kCompleted) {
+    answer.outcome = Outcome::kCrashed;
+    answer.message = "crashed: a worker of the pool exited in the middle of its task.";
+  }
+  owner.send(pack(answer));
+}
+
+}  // namespace lockstep::test::internal
