@@ -45,22 +45,30 @@ Variables inherited_variables() {
   return env;
 }
 
-/// Each process's whole environment. The launcher's files are written into `folder`.
+/// LSF's list of hosts, as `node` must see it: this machine in its own place, and loopback
+/// addresses for the others.
+std::string local_rank_file(const test::Launch& launch, int node) {
+  std::string lines = "localhost\n";  // The launch node.
+  for (const test::ProcessSpec& process : launch.processes) {
+    lines +=
+        process.node == node ? current_host().host_name() : fmt::format("127.0.{}.1", process.node);
+    lines += '\n';
+  }
+  return lines;
+}
+
+/// Each process's whole environment. Files that it names are written into `folder`.
 std::vector<Variables> local_environments(const test::Launch& launch,
                                           const std::filesystem::path& folder) {
-  Variables moved_files;
-  for (const auto& [path, contents] : launch.files) {
-    const std::string name = std::to_string(moved_files.size());
-    DiskFileSystem().write(moved_files[path] = folder / name, contents);
-  }
   const Variables inherited = inherited_variables();
   const size_t cores = std::thread::hardware_concurrency();
   std::map<std::string, int> ports;
   std::vector<Variables> environments;
   for (const test::ProcessSpec& process : launch.processes) {
     Variables& env = environments.emplace_back(process.env);
-    for (auto& [name, value] : env) {
-      if (moved_files.contains(value)) value = moved_files[value];
+    if (const auto file = env.find("LSB_DJOB_RANKFILE"); file != env.end()) {
+      file->second = folder / std::to_string(process.node);
+      DiskFileSystem().write(file->second, local_rank_file(launch, process.node));
     }
     env["MASTER_ADDR"] = "127.0.0.1";
     int& port = ports[env["MASTER_PORT"]];

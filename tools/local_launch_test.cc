@@ -54,11 +54,19 @@ TEST(Launch, LosesNoLineOfMuchOutput) {
 TEST(Launch, RanksOnMadeUpNodesMeetOnLoopback) {
   for (const std::string& scenario :
        {kTwoSlurmNodes,
-        std::string("cluster: {nodes: 2}\nlauncher: {kind: torchrun, options: --nproc-per-node=1}"),
-        std::string("cluster: {nodes: 2}\nlauncher: {kind: lsf}")}) {
+        std::string(
+            "cluster: {nodes: 2}\nlauncher: {kind: torchrun, options: --nproc-per-node=1}")}) {
     EXPECT_THAT(launch(scenario, {"examples/classifier", "1"}),
                 Pair(true, HasSubstr("[rank 0] Test accuracy on 2 ranks")));
   }
+}
+
+TEST(Launch, AnLsfRankFileNamesOnlyThisMachine) {
+  const auto result =
+      launch("cluster: {nodes: 2}\nlauncher: {kind: lsf}",
+             {"sh", "-c", R"sh(sed "s/^$(uname -n)$/own/" "$LSB_DJOB_RANKFILE" | xargs)sh"});
+  EXPECT_THAT(result.second, AllOf(HasSubstr("[rank 0] localhost own 127.0.1.1\n"),
+                                   HasSubstr("[rank 1] localhost 127.0.0.1 own\n")));
 }
 
 TEST(Launch, RefusesAMissingProgramAndTooManyProcesses) {
