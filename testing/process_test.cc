@@ -74,6 +74,16 @@ TEST(ProcessMode, ADeathInTheMiddleOfTrafficIsNotBlamedOnTheRankThatNotices) {
               EndedIn(Outcome::kCrashed, StartsWith("crashed: rank 1: It was killed by SIGALRM")));
 }
 
+TEST(ProcessMode, ARankThatDiesWhileItWaitsIsTheCauseThoughItsPartnerStaysSilent) {
+  const Report report = on_processes([](const Communicator& ranks) {
+    if (ranks.rank() == 0) ::pause();
+    ::ualarm(100'000, 0);
+    ranks.barrier();
+  });
+  EXPECT_THAT(report, EndedIn(Outcome::kCrashed, Says("crashed: rank 1: It was killed by SIGALRM",
+                                                      "rank 0  running")));
+}
+
 TEST(ProcessMode, AHangGetsTheSimulatorsDiagnosis) {
   expect_simulators_verdict(Outcome::kDeadlock, [](const Communicator& ranks) {
     if (ranks.rank() != 1) ranks.barrier();

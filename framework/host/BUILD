@@ -55,6 +55,7 @@ cc_library(
         "//third_party:cuda": [
             "-DUSE_C10D_NCCL",
             "-MMD",  # Or Bazel would want the installed headers declared.
+            "-Wno-unused-command-line-argument",
             "-idirafter$(lockstep_cuda)/include",
             "-idirafter$(lockstep_cuda)/targets/x86_64-linux/include",
         ],

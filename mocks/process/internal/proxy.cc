@@ -17,6 +17,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+// Gloo does not always notice that a peer has died, so the survivors get only this long to speak.
+constexpr std::chrono::milliseconds kGrace(1000);
+
 std::vector<at::Tensor> stand_ins(const std::vector<int64_t>& lengths) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(lengths.size());
@@ -42,25 +45,36 @@ void Supervisor::stand_in_for(const std::function<void()>& program) {
   auto made = std::make_unique<Proxy>(*this, process, program);
   Proxy& proxy = *(proxies_[&process] = std::move(made));
   const auto end_if_running = c10::make_scope_exit([&] {
-    if (!proxy.parked_) proxy.fork_.kill();
+    if (!std::exchange(proxy.parked_, true)) proxy.fork_.kill();
   });
   proxy.serve();
 }
 
 void Supervisor::wait_for_processes() {
-  for (bool woken = listening_until_.empty(); !woken;) {
+  for (bool woken = false; !woken;) {
+    // A process can also die while its proxy waits for something else. Polling for no event shows
+    // it.
+    std::vector<Proxy*> live;
     std::vector<pollfd> channels;
-    auto soonest = Clock::now() + std::chrono::hours(1);
-    for (const auto& [proxy, deadline] : listening_until_) {
-      channels.push_back({.fd = proxy->fork_.channel().descriptor(), .events = POLLIN});
-      soonest = std::min(soonest, deadline);
+    auto soonest = Clock::now() + std::chrono::seconds(listening_until_.empty() ? 0 : 3600);
+    for (const auto& [process, proxy] : proxies_) {
+      if (proxy->parked_ || process->killed()) continue;
+      pollfd& channel = channels.emplace_back(proxy->fork_.channel().descriptor());
+      live.push_back(proxy.get());
+      if (const auto found = listening_until_.find(proxy.get()); found != listening_until_.end()) {
+        channel.events = POLLIN;
+        soonest = std::min(soonest, found->second);
+      }
     }
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(soonest - Clock::now());
     ::poll(channels.data(), channels.size(), static_cast<int>(std::max<int64_t>(left.count(), 0)));
-    auto channel = channels.begin();
-    for (const auto& [proxy, deadline] : listening_until_) {
-      if ((channel++)->revents == 0 && Clock::now() < deadline) continue;
-      proxy->process_.world().scheduler.wake(proxy->process_);
+    woken = listening_until_.empty();
+    for (size_t i = 0; i < live.size(); ++i) {
+      Proxy& proxy = *live[i];
+      const bool listens = channels[i].events != 0;
+      if (channels[i].revents == 0 && (!listens || Clock::now() < listening_until_[&proxy]))
+        continue;
+      listens ? proxy.process_.world().scheduler.wake(proxy.process_) : proxy.note_death();
       woken = true;
     }
   }
@@ -73,12 +87,32 @@ Proxy::Proxy(Supervisor& supervisor, Process& process, const std::function<void(
 
 void Proxy::listen() {
   if (fork_.channel().ready()) return;
-  const auto deadline = supervisor_.listening_until_[this] = Clock::now() + supervisor_.watchdog_;
+  Scheduler& scheduler = process_.world().scheduler;
+  Clock::time_point& deadline = supervisor_.listening_until_[this] =
+      Clock::now() + (lost_partner_ ? kGrace : supervisor_.watchdog_);
   const auto stop = c10::make_scope_exit([this] { supervisor_.listening_until_.erase(this); });
   do {
-    if (Clock::now() >= deadline) process_.die(watchdog_verdict(supervisor_.watchdog_));
-    process_.world().scheduler.block(Time::max());
+    if (Clock::now() >= deadline) {
+      if (!lost_partner_) process_.die(watchdog_verdict(supervisor_.watchdog_));
+      supervisor_.listening_until_.erase(this);
+      while (true) scheduler.block(Time::max());
+    }
+    scheduler.block(Time::max());
   } while (!fork_.channel().ready());
+}
+
+void Proxy::note_death() {
+  fork_.kill();  // In case it has only closed the channel.
+  process_.kill(fmt::format("It {}.", describe_ending(fork_.wait())));
+  for (const auto& [id, own] : groups_) {
+    for (int rank = 0; rank < own.group->size(); ++rank) {
+      Proxy* partner = supervisor_.proxies_.at(&own.group->member(rank)).get();
+      partner->lost_partner_ = true;
+      const auto listening = supervisor_.listening_until_.find(partner);
+      if (listening != supervisor_.listening_until_.end())
+        listening->second = Clock::now() + kGrace;
+    }
+  }
 }
 
 std::string Proxy::serve() {
@@ -86,9 +120,13 @@ std::string Proxy::serve() {
     listen();
     const std::optional<std::string> message = fork_.channel().receive();
     if (!message) {
-      fork_.kill();  // In case it has only closed the channel.
-      if (fork_.wait() == 0) return {};
-      process_.die(fmt::format("It {}.", describe_ending(fork_.wait())));
+      fork_.kill();
+      if (fork_.wait() == 0) {
+        finish({});
+        break;
+      }
+      note_death();
+      throw Killed();
     }
     std::string_view rest = *message;
     const auto handler = take<Handler>(rest);

@@ -98,12 +98,14 @@ class Proxy {
   };
 
   void listen();
+  void note_death();
 
   Supervisor& supervisor_;
   Process& process_;
   Host& host_ = current_host();
   Fork fork_;
-  bool parked_ = false;
+  bool parked_ = false;  ///< Nothing more is expected of the process.
+  bool lost_partner_ = false;
   std::optional<std::string> result_;
   int store_port_ = 0;
   std::map<int, Membership> groups_;
