@@ -96,7 +96,7 @@ def write_junit(results: list[Result], path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="+", type=Path, metavar="PROGRAM")
-    parser.add_argument("--filter", default="Gpu*", help="GoogleTest's; by default %(default)s")
+    parser.add_argument("--filter", default="Gpu/*", help="GoogleTest's; by default %(default)s")
     parser.add_argument("--junit", type=Path, metavar="FILE", help="write JUnit XML")
     parser.add_argument("--expect-gpus", action="store_true", help="fail if every test skips")
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="per test")
