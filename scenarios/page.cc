@@ -107,7 +107,7 @@ std::string section(const ScenarioResult& result, size_t index) {
           fmt::format("<h2>Attempt {} of {} {}</h2>\n", i + 1, attempts, badge(attempt.outcome));
     }
     if (!is_last) html += note("bad", attempt.message);
-    html += internal::draw_timeline(attempt.timeline, attempt.outcome != Outcome::kCompleted);
+    html += internal::draw_timeline(attempt.timeline);
   }
   return html + "</section>\n";
 }

@@ -59,6 +59,12 @@ events: [{step: 30, ranks: [1], do: signal, name: SIGUSR1}]
   EXPECT_THAT(page, Not(HasSubstr("<th>step 15</th>")));
 }
 
+TEST(Page, MarksNoPartingInAJobWhoseRanksAllFinish) {
+  const std::string page = to_html({run_scenario(
+      read_scenario("scenarios/library/silent/replicas_diverge.yaml"), {.timeline = true})});
+  EXPECT_THAT(page, Says(">diverged</span>", R"(<th class="end">end</th>)"));
+}
+
 TEST(Trace, HasEachRanksCallsInRowsThatDoNotOverlap) {
   const json events = json::parse(to_trace({recorded(kHang)}))["traceEvents"];
   std::map<int, std::string> names;

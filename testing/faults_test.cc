@@ -252,6 +252,7 @@ TEST(Slurm, ALimitDoesNotDelayTheVerdictOnAHang) {
 // A step takes four minutes, and the warning comes in the third step of each allocation.
 TEST(Slurm, AJobLongerThanItsLimitRequeuesItselfUntilItIsDone) {
   std::vector<Event> slow;
+  slow.reserve(kSteps);
   for (int64_t step = 0; step < kSteps; ++step)
     slow.push_back({.step = step, .action = actions::stall(4min)});
   const Report report =

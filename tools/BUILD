@@ -17,6 +17,7 @@ lockstep_library(
     hdrs = ["explore_command.h"],
     deps = [
         ":run_command",
+        "//framework/text",
         "//scenarios:explore",
     ],
 )

@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "lockstep/framework/text/text.h"
 #include "lockstep/scenarios/explore.h"
 #include "lockstep/tools/run_command.h"
 
@@ -27,7 +28,8 @@ class ProgressLine {
 
   void finish(int64_t seeds) const {
     const double seconds = std::chrono::duration<double>(Clock::now() - started_).count();
-    std::cerr << fmt::format("{}{} seeds in {:.1f} s\n", terminal_ ? kClear : "", seeds, seconds);
+    std::cerr << fmt::format("{}{} in {:.1f} s\n", terminal_ ? kClear : "",
+                             internal::counted(seeds, "seed"), seconds);
   }
 
  private:

@@ -135,7 +135,9 @@ std::string draw_ending(const Lane& lane) {
   return cell;
 }
 
-std::string draw_lanes(const Timeline& timeline, const std::vector<Fold>& all, bool failed) {
+std::string draw_lanes(const Timeline& timeline, const std::vector<Fold>& all) {
+  const bool failed =
+      std::ranges::any_of(all, [](const Fold& each) { return each.lane->state != "finished"; });
   const std::span folds(all.data(), std::min(all.size(), kMostLanes));
   const auto columns = choose_columns(folds);
   std::string html = R"(<h3>Ranks</h3><div class="wide"><table class="lanes"><tr><th></th>)";
@@ -321,11 +323,10 @@ std::string draw_memory(const Timeline& timeline, const std::vector<Fold>& folds
 
 }  // namespace
 
-std::string draw_timeline(const Timeline& timeline, bool failed) {
+std::string draw_timeline(const Timeline& timeline) {
   if (timeline.lanes.empty()) return {};
   const std::vector<Fold> folds = fold(timeline.lanes);
-  return draw_lanes(timeline, folds, failed) + draw_nodes(timeline, folds) +
-         draw_memory(timeline, folds);
+  return draw_lanes(timeline, folds) + draw_nodes(timeline, folds) + draw_memory(timeline, folds);
 }
 
 }  // namespace lockstep::test::internal

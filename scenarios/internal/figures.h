@@ -8,7 +8,7 @@
 namespace lockstep::test::internal {
 
 /// Lanes, nodes and GPU memory. Ranks that did the same share a lane, and long runs lose their
-/// middle, so the size has a bound whatever the job's. `failed` marks where the ranks parted.
-std::string draw_timeline(const Timeline& timeline, bool failed);
+/// middle, so the size has a bound whatever the job's.
+std::string draw_timeline(const Timeline& timeline);
 
 }  // namespace lockstep::test::internal
