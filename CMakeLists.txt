@@ -1,0 +1,120 @@
+# Builds Lockstep on any LibTorch. docs/installing.md says how to use it. Sources are found by
+# their folders and names, so that the BUILD files stay the only list of them.
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS framework/version.h version REGEX "kVersion")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(Lockstep VERSION ${version} LANGUAGES CXX)
+
+option(LOCKSTEP_HARNESS "Build Lockstep::testing, which needs GoogleTest, yaml-cpp and JSON" ON)
+option(LOCKSTEP_COMMAND "With the harness, build the lockstep command" ${PROJECT_IS_TOP_LEVEL})
+set(LOCKSTEP_TESTS "" CACHE STRING "Which of Lockstep's own tests to build: all, gpu or none")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+include(GNUInstallDirs)
+
+if(NOT TARGET torch)
+  find_package(Torch 2.10 REQUIRED)
+endif()
+find_package(Threads REQUIRED)
+# PyTorch ships fmt's headers among its own, and another copy would be hidden by those.
+find_path(LOCKSTEP_FMT_INCLUDE_DIR fmt/format.h HINTS ${TORCH_INCLUDE_DIRS} REQUIRED)
+
+# Includes read "lockstep/<path in the repository>".
+file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include/lockstep")
+foreach(layer framework mocks testing scenarios tools)
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${layer}"
+       "${PROJECT_BINARY_DIR}/include/lockstep/${layer}" SYMBOLIC)
+endforeach()
+
+# Adds lockstep_<name> and Lockstep::<name>, from the folders that follow, less their programs.
+function(lockstep_library name type)
+  set(sources)
+  foreach(folder IN LISTS ARGN)
+    file(GLOB_RECURSE found CONFIGURE_DEPENDS ${folder}/*.cc)
+    list(APPEND sources ${found})
+  endforeach()
+  list(FILTER sources EXCLUDE REGEX "(_test|_benchmark|_main)\\.cc$")
+  add_library(lockstep_${name} ${type} ${sources})
+  add_library(Lockstep::${name} ALIAS lockstep_${name})
+  set_target_properties(lockstep_${name} PROPERTIES EXPORT_NAME ${name})
+  install(TARGETS lockstep_${name} EXPORT Lockstep)
+endfunction()
+
+# It links only LibTorch's CPU part, so that a test gets virtual GPUs from a CUDA LibTorch too.
+lockstep_library(framework STATIC framework)
+target_compile_features(lockstep_framework PUBLIC cxx_std_20)
+target_compile_definitions(lockstep_framework PUBLIC FMT_HEADER_ONLY=1)
+target_compile_options(lockstep_framework PUBLIC  # See tools/build/bazelrc.
+  "$<$<AND:$<CXX_COMPILER_ID:Clang>,$<VERSION_GREATER:$<CXX_COMPILER_VERSION>,18>>:-fclang-abi-compat=17>")
+target_include_directories(lockstep_framework
+  PUBLIC "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>"
+         "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
+  PRIVATE framework/host/internal/gloo_declarations)
+target_include_directories(lockstep_framework SYSTEM
+  PUBLIC ${TORCH_INCLUDE_DIRS} "${LOCKSTEP_FMT_INCLUDE_DIR}")
+target_link_libraries(lockstep_framework PUBLIC torch_cpu c10 Threads::Threads)
+target_precompile_headers(lockstep_framework
+  PRIVATE <fmt/ranges.h> <torch/torch.h> <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
+
+if(TARGET torch_cuda)
+  find_path(LOCKSTEP_NCCL_INCLUDE_DIR nccl.h REQUIRED
+    HINTS ${TORCH_INCLUDE_DIRS} "${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include")
+  # Linked whole and first, this takes the place of the framework's own nccl.cc.
+  lockstep_library(nccl STATIC)
+  target_sources(lockstep_nccl PRIVATE framework/host/internal/nccl.cc)
+  target_compile_definitions(lockstep_nccl PRIVATE USE_C10D_NCCL)
+  target_include_directories(lockstep_nccl SYSTEM PRIVATE "${LOCKSTEP_NCCL_INCLUDE_DIR}")
+  target_link_libraries(lockstep_nccl PUBLIC lockstep_framework torch)
+  lockstep_library(cuda INTERFACE)
+  target_link_libraries(lockstep_cuda INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,Lockstep::nccl>")
+endif()
+
+if(LOCKSTEP_HARNESS)
+  if(NOT TARGET GTest::gmock)
+    find_package(GTest CONFIG REQUIRED)
+  endif()
+  find_package(yaml-cpp 0.8 REQUIRED)
+  find_package(nlohmann_json 3.11 REQUIRED)
+  lockstep_library(harness STATIC mocks testing scenarios)
+  target_link_libraries(lockstep_harness PUBLIC lockstep_framework GTest::gmock
+    PRIVATE yaml-cpp::yaml-cpp "$<BUILD_INTERFACE:nlohmann_json::nlohmann_json>")
+  target_precompile_headers(lockstep_harness
+    PRIVATE <fmt/ranges.h> <torch/torch.h> <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
+
+  # Virtual GPUs and the GoogleTest listeners register themselves, and nothing need name them.
+  lockstep_library(testing INTERFACE)
+  target_link_libraries(lockstep_testing INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,Lockstep::harness>")
+
+  if(LOCKSTEP_COMMAND)
+    find_package(CLI11 2.6 REQUIRED)
+    file(GLOB sources CONFIGURE_DEPENDS tools/*.cc)
+    list(FILTER sources EXCLUDE REGEX "(_test|/main)\\.cc$")
+    add_library(lockstep_commands STATIC ${sources})
+    target_link_libraries(lockstep_commands PUBLIC lockstep_harness yaml-cpp::yaml-cpp)
+    add_executable(lockstep tools/main.cc)
+    target_link_libraries(lockstep PRIVATE lockstep_commands CLI11::CLI11)
+    target_link_options(lockstep PRIVATE LINKER:--as-needed)
+    install(TARGETS lockstep)
+    install(DIRECTORY scenarios/library/ DESTINATION share/lockstep/scenarios)
+  endif()
+endif()
+
+if(LOCKSTEP_TESTS MATCHES "^(all|gpu)$")
+  include(tools/build/tests.cmake)
+endif()
+
+include(CMakePackageConfigHelpers)
+set(package "${CMAKE_INSTALL_LIBDIR}/cmake/Lockstep")
+configure_file(tools/build/LockstepConfig.cmake.in LockstepConfig.cmake @ONLY)
+write_basic_package_version_file(LockstepConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT Lockstep NAMESPACE Lockstep:: FILE LockstepTargets.cmake DESTINATION ${package})
+install(FILES "${PROJECT_BINARY_DIR}/LockstepConfig.cmake"
+              "${PROJECT_BINARY_DIR}/LockstepConfigVersion.cmake" DESTINATION ${package})
+install(DIRECTORY framework mocks testing scenarios DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep
+  FILES_MATCHING PATTERN "*.h" REGEX "/(library|reference|samples|testdata)$" EXCLUDE)
