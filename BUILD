@@ -1,5 +1,11 @@
 exports_files([".clang-tidy"])
 
+filegroup(
+    name = "manual",
+    srcs = glob(["docs/*.md"]) + ["README.md"],
+    visibility = ["//examples:__pkg__"],
+)
+
 # Dependencies point one way: tools -> scenarios -> testing -> mocks -> framework. A package gives
 # its targets the visibility of its layer.
 

@@ -1,5 +1,5 @@
 load("//scenarios:defs.bzl", "scenario_test")
-load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library", "lockstep_test")
 
 lockstep_binary(
     name = "classifier",
@@ -24,4 +24,30 @@ scenario_test(
     also_in_processes = True,
     folder = "scenarios",
     deps = [":regressor"],
+)
+
+lockstep_binary(
+    name = "language_model",
+    srcs = ["language_model.cc"],
+    deps = ["//framework"],
+)
+
+lockstep_test(
+    name = "examples_test",
+    size = "medium",
+    srcs = [
+        "c10d_loop_test.cc",
+        "docs_test.cc",
+        "first_test.cc",
+        "manual_test.cc",
+    ],
+    data = [
+        "first_test.cc",
+        "manual_test.cc",
+        "//:manual",
+    ],
+    deps = [
+        "//scenarios:explore",
+        "//testing",
+    ],
 )

@@ -9,6 +9,12 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "version",
+    hdrs = ["version.h"],
+    torch = False,
+)
+
+lockstep_library(
     name = "digest",
     hdrs = ["internal/digest.h"],
     torch = False,
@@ -23,11 +29,20 @@ lockstep_library(
     deps = [":errors"],
 )
 
+lockstep_library(
+    name = "text",
+    srcs = ["internal/text.cc"],
+    hdrs = ["internal/text.h"],
+    torch = False,
+    visibility = ["//:__subpackages__"],
+)
+
 # What a training program links.
 lockstep_library(
     name = "framework",
     hdrs = ["lockstep.h"],
     deps = [
+        ":version",
         "//framework/metrics",
         "//framework/trainer",
     ],

@@ -22,3 +22,4 @@
 #include "lockstep/framework/strategies/ddp_strategy.h"
 #include "lockstep/framework/strategies/sync_batch_norm.h"
 #include "lockstep/framework/trainer/trainer.h"
+#include "lockstep/framework/version.h"

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/host/process_group.h"
 
 namespace lockstep::test {

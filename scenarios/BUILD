@@ -19,7 +19,7 @@ lockstep_library(
     visibility = ["//:scenarios_and_above"],
     deps = [
         "//framework:errors",
-        "//framework/text",
+        "//framework:text",
         "//third_party:yaml",
     ],
 )

@@ -18,8 +18,8 @@ namespace lockstep::test {
 namespace {
 
 namespace fs = std::filesystem;
+using internal::counted;
 using internal::Extent;
-using internal::format_count;
 using internal::Json;
 using internal::section;
 using internal::Trial;
@@ -187,8 +187,8 @@ class Search {
     std::vector<Json> tried{known.scenario};
     for (bool shrank = true; std::exchange(shrank, false);) {
       const Extent extent = extent_of(known);
-      report(fmt::format("shrinking: {}, {}", format_count(extent.ranks, "rank", "ranks"),
-                         format_count(extent.steps, "step", "steps")));
+      report(fmt::format("shrinking: {}, {}", counted(extent.ranks, "rank"),
+                         counted(extent.steps, "step")));
       const int64_t schedules = depends_on_schedule(known) ? kSchedules : 1;
       for (const Json& scenario : smaller_than(known.scenario, extent)) {
         if (std::ranges::count(tried, scenario) > 0) continue;
@@ -291,17 +291,15 @@ Exploration explore(const Scenario& scenario, const ExploreOptions& options) {
 std::ostream& operator<<(std::ostream& out, const Exploration& exploration) {
   out << fmt::format("{} ({})\n", exploration.name, exploration.file);
   if (exploration.passed()) {
-    return out << fmt::format("{} with {} {}.\n", format_count(exploration.seeds, "seed", "seeds"),
-                              format_count(exploration.restarts, "restart", "restarts"),
-                              exploration.requirement);
+    return out << fmt::format("{} with {} {}.\n", counted(exploration.seeds, "seed"),
+                              counted(exploration.restarts, "restart"), exploration.requirement);
   }
   const Counterexample& failure = *exploration.failure;
   out << fmt::format("Seed {} failed.", failure.seed);
   if (failure.ranks > 0) {
     out << fmt::format(" The smallest case found has {}, {} and {}.",
-                       format_count(failure.ranks, "rank", "ranks"),
-                       format_count(failure.steps, "step", "steps"),
-                       format_count(failure.events, "event", "events"));
+                       counted(failure.ranks, "rank"), counted(failure.steps, "step"),
+                       counted(failure.events, "event"));
   }
   return out << fmt::format("\n\n{}\n{}\n\nReplay it with: {}\n", failure.scenario, failure.message,
                             replay_command(failure));

@@ -74,8 +74,7 @@ std::string note(const char* tone, const std::string& text) {
 std::string facts(const ScenarioResult& result) {
   const Report& report = result.report;
   std::string text = result.file.empty() ? "" : result.file + " · ";
-  if (report.world_size > 0)
-    text += internal::format_count(report.world_size, "rank", "ranks") + " · ";
+  if (report.world_size > 0) text += internal::counted(report.world_size, "rank") + " · ";
   for (const std::string& fact : {report.strategy, report.backend, report.environment}) {
     if (!fact.empty()) text += fact + " · ";
   }

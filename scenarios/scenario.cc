@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/data/seed.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/trainer/trainer.h"
 #include "lockstep/mocks/process/processes.h"
 #include "lockstep/scenarios/internal/data.h"

@@ -235,6 +235,11 @@ TEST(Reader, RefusesWhatIsPastItsLimits) {
                  Says("aliases expanded"));
 }
 
+TEST(Scenario, MoreRanksThanAnyMachineHoldsAreRefusedWithTheLimit) {
+  EXPECT_THAT(run_text("{cluster: {nodes: 2}, trainer: {devices: 65536, num_nodes: 65}}").report,
+              EndedIn(Outcome::kMisconfigured, Says("4259840 processes", "can simulate")));
+}
+
 TEST(Units, AreDecimalOrBinaryAsWritten) {
   EXPECT_EQ(internal::parse_bytes("80GB"), 80'000'000'000);
   EXPECT_EQ(internal::parse_bytes("80G"), int64_t{80} << 30);

@@ -17,7 +17,7 @@ lockstep_library(
     torch = False,
     deps = [
         "//framework:require",
-        "//framework/text",
+        "//framework:text",
     ],
 )
 
@@ -110,7 +110,6 @@ lockstep_library(
         ":assertions",
         ":replay_listener",
         "//mocks/report",
-        "//mocks/report:records",
         "//third_party:gtest",
     ],
     alwayslink = True,

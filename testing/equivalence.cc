@@ -157,8 +157,8 @@ AssertionResult resumes_exactly(const ModuleFactory& make, const EquivalenceOpti
     const Events events({{.step = step, .ranks = {0}, .action = actions::kill()}});
     const auto interrupt = [&](TrainerOptions& trainer, FitOptions& inputs) {
       trainer.enable_checkpointing = true;
-      trainer.callbacks.push_back(
-          std::make_shared<ModelCheckpoint>(ModelCheckpointOptions{.every_n_train_steps = 1}));
+      trainer.callbacks.push_back(std::make_shared<ModelCheckpoint>(
+          ModelCheckpointOptions{.dirpath = "each_step", .every_n_train_steps = 1}));
       trainer.callbacks.push_back(events.callback());
       inputs.ckpt_path = "last";
     };

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
+#include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/host/internal/nccl.h"
-#include "lockstep/framework/host/process_group.h"
 #include "lockstep/mocks/process/processes.h"
 
 namespace lockstep::test {

@@ -2,23 +2,7 @@
 
 #include <algorithm>
 
-#include <gtest/gtest-spi.h>
-
-#include "lockstep/mocks/report/internal/process_record.h"
-
 namespace lockstep::test {
-namespace {
-
-struct UnreportedFailures {
-  ::testing::TestPartResultArray results;
-  ::testing::ScopedFakeTestPartResultReporter reporter{&results};
-};
-
-[[maybe_unused]] const auto kQuietReplays = internal::make_replay_scope = [] {
-  return std::shared_ptr<void>(std::make_shared<UnreportedFailures>());
-};
-
-}  // namespace
 namespace {
 
 using ::testing::AllOf;

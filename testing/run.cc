@@ -9,6 +9,7 @@
 #include "lockstep/framework/internal/digest.h"
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/mocks/process/processes.h"
+#include "lockstep/mocks/sim/internal/capacity.h"
 #include "lockstep/mocks/sim/simulation.h"
 #include "lockstep/testing/internal/restarts.h"
 #include "lockstep/testing/scratch_folder.h"
@@ -63,6 +64,7 @@ Report attempt(const RunOptions& options, internal::Restarts& restarts,
   try {
     cluster = make_cluster(options);
     processes = restarts.launch(options.launcher, cluster);
+    internal::check_capacity(std::ssize(processes.processes));
   } catch (const MisconfigurationError& error) {
     return {.outcome = Outcome::kMisconfigured,
             .message = fmt::format("misconfigured: {}", error.what())};

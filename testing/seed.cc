@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "lockstep/framework/internal/require.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::test {
 

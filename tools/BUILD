@@ -1,11 +1,29 @@
 load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library", "lockstep_test")
 
 lockstep_library(
+    name = "terminal",
+    srcs = ["terminal.cc"],
+    hdrs = ["terminal.h"],
+    torch = False,
+    deps = [
+        "//framework:errors",
+        "//testing:scratch_folder",
+    ],
+)
+
+lockstep_test(
+    name = "terminal_test",
+    torch = False,
+    deps = [":terminal"],
+)
+
+lockstep_library(
     name = "run_command",
     srcs = ["run_command.cc"],
     hdrs = ["run_command.h"],
     deps = [
         ":local_launch",
+        ":terminal",
         "//scenarios",
         "//scenarios:pictures",
     ],
@@ -17,7 +35,7 @@ lockstep_library(
     hdrs = ["explore_command.h"],
     deps = [
         ":run_command",
-        "//framework/text",
+        "//framework:text",
         "//scenarios:explore",
     ],
 )
@@ -42,7 +60,7 @@ lockstep_library(
     deps = [
         ":run_command",
         "//framework",
-        "//framework/text",
+        "//framework:text",
         "//mocks/launchers:job_file",
         "//mocks/sim",
         "//scenarios",
@@ -55,9 +73,9 @@ lockstep_library(
     srcs = ["capture_command.cc"],
     hdrs = ["capture_command.h"],
     deps = [
+        "//framework:text",
         "//framework/cluster",
         "//framework/host",
-        "//framework/text",
         "//mocks/gpu:visible_devices",
         "//mocks/launchers:launch",
         "//third_party:yaml",
@@ -95,5 +113,6 @@ lockstep_binary(
         ":check_command",
         ":explore_command",
         ":run_command",
+        "//framework:version",
     ],
 )

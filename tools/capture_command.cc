@@ -11,7 +11,7 @@
 #include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/gpu/visible_devices.h"
 #include "lockstep/mocks/launchers/launch.h"
 

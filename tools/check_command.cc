@@ -5,13 +5,14 @@
 
 #include <fmt/format.h>
 
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/lockstep.h"
-#include "lockstep/framework/text/text.h"
 #include "lockstep/mocks/launchers/job_file.h"
 #include "lockstep/mocks/sim/simulation.h"
 #include "lockstep/scenarios/scenario.h"
 #include "lockstep/testing/scratch_folder.h"
 #include "lockstep/tools/run_command.h"
+#include "lockstep/tools/terminal.h"
 
 namespace lockstep::tools {
 namespace {
@@ -137,7 +138,8 @@ int check_command(const CheckArguments& arguments, std::ostream& out) {
   if (arguments.json) {
     out << test::to_json({result});
   } else {
-    out << (result.passed() ? "PASS " : "FAIL ") << arguments.file << '\n' << result.report;
+    out << label(result.passed() ? Verdict::kPass : Verdict::kFail) << arguments.file << '\n'
+        << result.report;
   }
   return result.passed() ? kAsExpected : kNotAsExpected;
 }

@@ -7,9 +7,10 @@
 
 #include <fmt/format.h>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/scenarios/explore.h"
 #include "lockstep/tools/run_command.h"
+#include "lockstep/tools/terminal.h"
 
 namespace lockstep::tools {
 namespace {
@@ -55,7 +56,7 @@ int explore_command(const ExploreArguments& arguments) {
   if (arguments.json) {
     std::cout << test::to_json(result);
   } else {
-    std::cout << (result.passed() ? "PASS " : "FAIL ") << result;
+    std::cout << label(result.passed() ? Verdict::kPass : Verdict::kFail) << result;
   }
   return result.passed() ? kAsExpected : kNotAsExpected;
 }

@@ -7,13 +7,46 @@
 
 #include <CLI/CLI.hpp>
 
+#include "lockstep/framework/version.h"
 #include "lockstep/tools/capture_command.h"
 #include "lockstep/tools/check_command.h"
 #include "lockstep/tools/explore_command.h"
 #include "lockstep/tools/run_command.h"
+#include "lockstep/tools/terminal.h"
 
 namespace lockstep::tools {
 namespace {
+
+int reporting_errors(const std::function<int()>& command) {
+  try {
+    return command();
+  } catch (const std::exception& error) {
+    std::cerr << "lockstep: " << error.what() << '\n';
+    return kBadUsage;
+  }
+}
+
+int simulating(const std::function<int()>& command) {
+  return interruptibly([&] { return reporting_errors(command); });
+}
+
+std::string examples() {
+  std::error_code absent;
+  const auto program = std::filesystem::read_symlink("/proc/self/exe", absent);
+  std::filesystem::path library = program.parent_path().parent_path() / "share/lockstep/scenarios";
+  if (!std::filesystem::is_directory(library, absent)) library = "scenarios/library";
+  return "Examples:\n"
+         "  lockstep run " +
+         library.string() +
+         "\n"
+         "  lockstep run hang.yaml --html hang.html\n"
+         "  lockstep check train.sbatch --devices 4\n"
+         "  lockstep explore job.yaml --seeds 1000\n"
+         "  lockstep launch job.yaml -- python train.py\n"
+         "  srun lockstep capture > job.yaml\n\n"
+         "The exit status is 0 if all was as expected, 1 if not, and 2 for bad usage or a bad "
+         "file.";
+}
 
 void add_run(CLI::App& app, int& status) {
   const auto arguments = std::make_shared<RunArguments>();
@@ -29,7 +62,8 @@ void add_run(CLI::App& app, int& status) {
   run->add_option("--trace", arguments->trace, "Write a trace that Perfetto opens")
       ->type_name("FILE");
   run->add_option("--junit", arguments->junit, "Write JUnit XML, for CI")->type_name("FILE");
-  run->callback([arguments, &status] { status = run_command(*arguments); });
+  run->callback(
+      [arguments, &status] { status = simulating([&] { return run_command(*arguments); }); });
 }
 
 void add_explore(CLI::App& app, int& status) {
@@ -44,7 +78,8 @@ void add_explore(CLI::App& app, int& status) {
   explore->add_option("--folder", arguments->folder,
                       "For the shrunk scenario; by default this one");
   explore->add_flag("--json", arguments->json, "Print the result as JSON, and nothing else");
-  explore->callback([arguments, &status] { status = explore_command(*arguments); });
+  explore->callback(
+      [arguments, &status] { status = simulating([&] { return explore_command(*arguments); }); });
 }
 
 void add_check(CLI::App& app, int& status) {
@@ -58,7 +93,9 @@ void add_check(CLI::App& app, int& status) {
   check->add_option("--num-nodes", arguments->num_nodes, "The program's num_nodes")
       ->check(CLI::Range(1, 65536));
   check->add_flag("--json", arguments->json, "Print the report as JSON, and nothing else");
-  check->callback([arguments, &status] { status = check_command(*arguments, std::cout); });
+  check->callback([arguments, &status] {
+    status = simulating([&] { return check_command(*arguments, std::cout); });
+  });
 }
 
 void add_launch(CLI::App& app, const std::vector<std::string>& program, int& status) {
@@ -97,6 +134,8 @@ int dispatch(int count, char** arguments) {
   CLI::App app("Runs distributed training jobs on a simulated cluster, and says what went wrong.",
                "lockstep");
   app.require_subcommand(1);
+  app.set_version_flag("--version", "lockstep " + std::string(kVersion));
+  app.get_formatter()->enable_footer_formatting(false);
   int status = kAsExpected;
   add_run(app, status);
   add_explore(app, status);
@@ -106,6 +145,7 @@ int dispatch(int count, char** arguments) {
   add_capture(app);
   app.add_subcommand("schema", "Print the JSON Schema of scenario files, for editors")
       ->callback([&status] { status = schema_command(); });
+  app.footer(examples);  // Last, or each subcommand would inherit it.
   try {
     // `bazel run` starts the program elsewhere, but paths are meant from where the user stands.
     if (const char* folder = std::getenv("BUILD_WORKING_DIRECTORY")) {
@@ -114,9 +154,6 @@ int dispatch(int count, char** arguments) {
     app.parse(count, arguments);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kAsExpected : kBadUsage;
-  } catch (const std::exception& error) {
-    std::cerr << "lockstep: " << error.what() << '\n';
-    return kBadUsage;
   }
   return status;
 }
@@ -124,4 +161,7 @@ int dispatch(int count, char** arguments) {
 }  // namespace
 }  // namespace lockstep::tools
 
-int main(int count, char** arguments) { return lockstep::tools::dispatch(count, arguments); }
+int main(int count, char** arguments) {
+  using namespace lockstep::tools;
+  return reporting_errors([&] { return dispatch(count, arguments); });
+}

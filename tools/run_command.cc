@@ -9,6 +9,7 @@
 #include "lockstep/scenarios/pictures.h"
 #include "lockstep/scenarios/scenario.h"
 #include "lockstep/tools/local_launch.h"
+#include "lockstep/tools/terminal.h"
 
 namespace lockstep::tools {
 namespace {
@@ -87,7 +88,10 @@ int run_command(const RunArguments& arguments) {
     if (!result.passed()) failed.push_back(result.file);
     if (!arguments.weights) result.report.weights.clear();
     if (arguments.json) continue;
-    std::cout << (result.skipped ? "SKIP " : result.passed() ? "PASS " : "FAIL ") << result;
+    std::cout << label(result.skipped    ? Verdict::kSkip
+                       : result.passed() ? Verdict::kPass
+                                         : Verdict::kFail)
+              << result;
     print_weights(result.report);
     std::cout << '\n' << std::flush;
   }

@@ -9,6 +9,7 @@ lockstep_library(
     ],
     hdrs = [
         "internal/file.h",
+        "internal/fit.h",
         "internal/generators.h",
         "weights.h",
     ],

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "lockstep/framework/checkpoint/internal/file.h"
+#include "lockstep/framework/checkpoint/internal/fit.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/module/hooks.h"
 
@@ -57,10 +58,13 @@ void load_state_dict(torch::nn::Module& module, const State& weights) {
 void load_from_checkpoint(torch::nn::Module& module, const std::filesystem::path& path) {
   const State file = internal::read_dictionary(path);
   const bool whole = file.contains("state_dict");
-  internal::naming_file(
-      path, [&] { load_state_dict(module, whole ? file.get<State>("state_dict") : file); });
   auto* hooks = dynamic_cast<Hooks*>(&module);
-  if (whole && hooks != nullptr) hooks->on_load_checkpoint(file);
+  internal::naming_file(path, [&] {
+    const State weights = whole ? file.get<State>("state_dict") : file;
+    internal::check_state_dict(module, weights);
+    if (whole && hooks != nullptr) hooks->on_load_checkpoint(file);
+    load_state_dict(module, weights);
+  });
 }
 
 }  // namespace lockstep

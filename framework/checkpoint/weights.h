@@ -21,10 +21,4 @@ void load_state_dict(torch::nn::Module& module, const State& weights);
 /// on_load_checkpoint hook.
 void load_from_checkpoint(torch::nn::Module& module, const std::filesystem::path& path);
 
-namespace internal {
-
-/// Throws what load_state_dict would.
-void check_state_dict(const torch::nn::Module& module, const State& weights);
-
-}  // namespace internal
 }  // namespace lockstep

@@ -9,7 +9,7 @@ lockstep_library(
     torch = False,
     deps = [
         "//framework:errors",
-        "//framework/text",
+        "//framework:text",
     ],
 )
 
@@ -21,8 +21,8 @@ lockstep_library(
     visibility = ["//framework/plan:__pkg__"],
     deps = [
         "//framework:errors",
+        "//framework:text",
         "//framework/host:machine",
-        "//framework/text",
     ],
 )
 
@@ -45,8 +45,8 @@ lockstep_library(
     deps = [
         ":host_list",
         ":variables",
+        "//framework:text",
         "//framework/host:machine",
-        "//framework/text",
     ],
 )
 

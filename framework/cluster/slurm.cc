@@ -6,7 +6,7 @@
 #include "lockstep/framework/cluster/environments.h"
 #include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/cluster/internal/variables.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep {
 namespace {

@@ -13,6 +13,7 @@ lockstep_library(
         "batch.h",
         "data_loader.h",
         "dataset.h",
+        "internal/global_seed.h",
         "sampler.h",
         "seed.h",
         "torch_dataset.h",

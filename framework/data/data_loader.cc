@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "lockstep/framework/data/internal/global_seed.h"
 #include "lockstep/framework/data/seed.h"
 #include "lockstep/framework/errors.h"
 
@@ -14,7 +15,16 @@ std::optional<Batch> Batches::next() {
   if (!dataset_) return std::exchange(ahead_, std::nullopt);
   begin_ = end_;
   end_ = std::min(begin_ + batch_size_, indices_.size());
-  return dataset_->get(last_indices());
+  Batch batch = fetching_.valid() ? fetching_.get() : dataset_->get(last_indices());
+  if (prefetch_ && !done()) {
+    const auto next =
+        std::span(indices_).subspan(end_, std::min(batch_size_, indices_.size() - end_));
+    fetching_ = std::async(std::launch::async,
+                           [dataset = dataset_, rows = std::vector(next.begin(), next.end())] {
+                             return dataset->get(rows);
+                           });
+  }
+  return batch;
 }
 
 bool Batches::done() {
@@ -70,6 +80,7 @@ Batches DataLoader::open(const Shard& shard, Reading reading, const Position& fr
   if (options_.drop_last) batches.pass_.may_drop = (options_.batch_size - 1) * shard.world_size;
   batches.dataset_ = dataset_;
   batches.batch_size_ = options_.batch_size;
+  batches.prefetch_ = options_.prefetch;
   batches.indices_ = sample_indices(dataset_->size(), shard,
                                     {.shuffle = options_.shuffle,
                                      .seed = *options_.seed,

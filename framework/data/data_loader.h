@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 #include <span>
@@ -34,6 +35,10 @@ struct LoaderOptions {
   /// Leaves out a short last batch in training. Evaluation always sees every sample.
   bool drop_last = false;
   std::optional<uint64_t> seed;  ///< For shuffling. By default that of seed_everything, or 0.
+  /// Fetches the next batch on another thread while this one is used. The dataset must then not
+  /// draw from the default generator, or runs cannot be repeated, and must keep to the CPU. If
+  /// validation reads the same dataset, its `get` may run on two threads at once.
+  bool prefetch = false;
 };
 
 enum class Reading { kTraining, kEvaluation };
@@ -65,6 +70,8 @@ class Batches {
   size_t batch_size_ = 1;
   size_t begin_ = 0;
   size_t end_ = 0;
+  bool prefetch_ = false;
+  std::future<Batch> fetching_;
   BatchSource source_;
   std::optional<Batch> ahead_;
   DataPass pass_;

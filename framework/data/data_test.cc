@@ -22,14 +22,24 @@ TEST(Sampler, GivesTheIndicesOfPyTorchsDistributedSampler) {
   }
 }
 
+TEST(Sampler, ManyRanksGetTheSamePermutationsAsOne) {
+  for (const auto& [size, epoch] : {std::pair{64, 0}, {64, 1}, {128, 1}, {64, 0}}) {
+    const std::vector<int64_t> all = sample_indices(size, {0, 1, epoch}, {.shuffle = true});
+    for (int rank = 0; rank < 64; ++rank) {
+      EXPECT_EQ(sample_indices(size, {rank, 64, epoch}, {.shuffle = true}).front(), all[rank]);
+    }
+  }
+}
+
 TEST(DataLoader, EvaluationShardsPartitionAnyDataset) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {
     const int64_t size = random() % 40;
     const int world_size = 1 + static_cast<int>(random() % 9);
-    const DataLoader loader(
-        Batch{{"id", at::arange(size)}},
-        {.batch_size = 1 + trial % 5, .shuffle = trial % 2 == 0, .drop_last = true});
+    const DataLoader loader(Batch{{"id", at::arange(size)}}, {.batch_size = 1 + trial % 5,
+                                                              .shuffle = trial % 2 == 0,
+                                                              .drop_last = true,
+                                                              .prefetch = trial % 3 == 0});
     at::Tensor seen = at::zeros({size}, at::kLong);
     for (int rank = 0; rank < world_size; ++rank) {
       Batches batches = loader.open({rank, world_size, trial}, Reading::kEvaluation);

@@ -5,6 +5,7 @@
 #include <ATen/Context.h>
 #include <fmt/format.h>
 
+#include "lockstep/framework/data/internal/global_seed.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
 
@@ -12,7 +13,7 @@ namespace lockstep {
 namespace {
 
 // In the environment, it is per process in a simulation too, and relaunched ranks inherit it.
-constexpr const char* kSeedVariable = "LOCKSTEP_SEED";
+constexpr const char* kSeedVariable = "LOCKSTEP_GLOBAL_SEED";
 
 }  // namespace
 

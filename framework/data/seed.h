@@ -9,10 +9,4 @@ namespace lockstep {
 /// makes afterwards without a seed of its own.
 void seed_everything(uint64_t seed);
 
-namespace internal {
-
-/// What seed_everything was last given, or 0.
-uint64_t global_seed();
-
-}  // namespace internal
 }  // namespace lockstep

@@ -4,12 +4,15 @@ package(default_visibility = ["//visibility:public"])
 
 lockstep_library(
     name = "devices",
-    srcs = ["devices.cc"],
-    hdrs = ["devices.h"],
+    srcs = ["internal/selection.cc"],
+    hdrs = [
+        "devices.h",
+        "internal/selection.h",
+    ],
     torch = False,
     deps = [
         "//framework:errors",
-        "//framework/text",
+        "//framework:text",
     ],
 )
 

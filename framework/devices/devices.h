@@ -10,9 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -46,27 +44,4 @@ class Devices {
   Value value_;
 };
 
-namespace internal {
-
-inline constexpr int kMaxDevicesPerNode = 65536;
-
-/// What `devices` and `gpus` ask for on each node.
-struct DeviceSelection {
-  std::optional<int> count;  ///< Unset means all. Only `gpus` can ask for 0.
-  std::vector<int> ids;      ///< Empty unless the user named them.
-  bool from_gpus = false;    ///< The older option was used, which also chooses the accelerator.
-  std::string option = "devices";
-  std::string written = "auto";
-
-  /// Such as "devices=[1, 3]", for messages.
-  std::string setting() const { return option + "=" + written; }
-};
-
-/// Throws MisconfigurationError if both options are given, or one is malformed.
-DeviceSelection parse_devices(const Devices& devices, const Devices& gpus);
-
-/// The ids of the selected GPUs, the root first. Throws MisconfigurationError if one is missing.
-std::vector<int> select_gpus(const DeviceSelection& selection, int visible_gpus);
-
-}  // namespace internal
 }  // namespace lockstep

@@ -1,11 +1,10 @@
-#include "lockstep/framework/devices/devices.h"
-
 #include <algorithm>
 #include <numeric>
 #include <random>
 
 #include <gmock/gmock.h>
 
+#include "lockstep/framework/devices/internal/selection.h"
 #include "lockstep/framework/errors.h"
 
 namespace lockstep::internal {

@@ -75,17 +75,20 @@ lockstep_library(
     srcs = [
         "host.cc",
         "internal/gloo.cc",
+        "internal/group_options.cc",
         "internal/network.cc",
+        "internal/spawn_messages.cc",
         "internal/whereabouts.cc",
         "internal/workers.cc",
         "process_group.cc",
-        "spawn.cc",
     ],
     hdrs = [
         "forwarding_host.h",
         "host.h",
+        "internal/group_options.h",
         "internal/network.h",
         "internal/single_backend_group.h",
+        "internal/spawn_messages.h",
         "internal/whereabouts.h",
         "internal/workers.h",
         "notes.h",
@@ -99,6 +102,7 @@ lockstep_library(
         ":gloo_declarations",
         ":machine",
         ":nccl",
+        "//framework:text",
         "//framework/collectives:label",
     ],
 )
@@ -106,7 +110,7 @@ lockstep_library(
 lockstep_binary(
     name = "mishaps",
     testonly = True,
-    srcs = ["internal/mishaps.cc"],
+    srcs = ["internal/mishaps_main.cc"],
     visibility = ["//visibility:private"],
     deps = ["//framework"],
 )

@@ -1,8 +1,5 @@
-// What every host shares about process groups.
+// Makes a process group of a c10d backend, as a host of your own must.
 #pragma once
-
-#include <chrono>
-#include <optional>
 
 #include "lockstep/framework/host/host.h"
 
@@ -12,17 +9,4 @@ namespace lockstep {
 ProcessGroupPtr make_process_group(const c10::intrusive_ptr<c10d::Backend>& backend,
                                    c10::intrusive_ptr<c10d::Store> store = nullptr);
 
-namespace internal {
-
-/// Throws MisconfigurationError unless `backend` is "gloo" or "nccl".
-void check_backend(const std::string& backend);
-
-/// Throws MisconfigurationError for options that no group can have. Returns the timeout in force.
-std::chrono::milliseconds check_and_get_timeout(const ProcessGroupOptions& options);
-
-/// The caller's rank in a subgroup, if it is a member. Throws for ranks that the parent lacks.
-std::optional<int> rank_in_subgroup(const c10d::ProcessGroup& parent,
-                                    const SubgroupOptions& options);
-
-}  // namespace internal
 }  // namespace lockstep

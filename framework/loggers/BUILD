@@ -15,8 +15,8 @@ lockstep_library(
     ]),
     visibility = ["//visibility:public"],
     deps = [
+        "//framework:text",
         "//framework/host",
         "//framework/module",
-        "//framework/text",
     ],
 )

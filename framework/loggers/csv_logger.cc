@@ -7,7 +7,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep {
 namespace {

@@ -12,6 +12,7 @@ lockstep_library(
     ],
     hdrs = [
         "hooks.h",
+        "internal/attachment.h",
         "internal/log_book.h",
         "internal/metric_log.h",
         "internal/tally.h",

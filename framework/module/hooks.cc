@@ -10,9 +10,14 @@
 namespace lockstep {
 namespace {
 
-void refuse_in_predict(const Job& job, const std::string& name) {
+void refuse_if_lost(const Job& job, const internal::LogBook& logs, const std::string& name) {
   if (job.phase() == Phase::kPredict) {
     throw MisconfigurationError("\"" + name + "\" is logged in predict, which keeps no logs.");
+  }
+  if (logs.closed) {
+    throw MisconfigurationError("\"" + name +
+                                "\" is logged after its loop has ended. Log it in the loop's "
+                                "epoch-end hook, such as on_validation_epoch_end.");
   }
 }
 
@@ -27,7 +32,7 @@ Job& Hooks::job() const {
 
 void Hooks::log(const std::string& name, const at::Tensor& value, const LogOptions& options,
                 CallSite site) const {
-  refuse_in_predict(job(), name);
+  refuse_if_lost(job(), job().logs(), name);
   job().logs().log(name, value, options, job().data_communicator(), site);
 }
 
@@ -38,7 +43,7 @@ void Hooks::log(const std::string& name, double value, const LogOptions& options
 
 void Hooks::log(const std::string& name, const Accumulator& metric,
                 const LogOptions& options) const {
-  refuse_in_predict(job(), name);
+  refuse_if_lost(job(), job().logs(), name);
   internal::LogBook& logs = job().logs();
   logs.metrics.add(job().module(), metric.original_ != nullptr ? *metric.original_ : metric,
                    {logs.context.evaluating, name, logs.context.key_suffix}, options);

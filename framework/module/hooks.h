@@ -88,24 +88,9 @@ class Hooks {
 
  private:
   friend class internal::Attachment;
+  friend class Module;
 
   Job* job_ = nullptr;
 };
 
-namespace internal {
-
-/// Gives a module or a callback its job for a scope.
-class Attachment {
- public:
-  Attachment(Hooks& hooks, Job& job) : hooks_(hooks), previous_(std::exchange(hooks.job_, &job)) {}
-  Attachment(const Attachment&) = delete;
-  Attachment& operator=(const Attachment&) = delete;
-  ~Attachment() { hooks_.job_ = previous_; }
-
- private:
-  Hooks& hooks_;
-  Job* previous_;
-};
-
-}  // namespace internal
 }  // namespace lockstep

@@ -59,6 +59,13 @@ Scheduler& Module::lr_scheduler(size_t index) const {
   return *element(job().optimizers().schedulers(), index, "scheduler").scheduler;
 }
 
+void Module::zero_grad(bool set_to_none) {
+  torch::nn::Module::zero_grad(set_to_none);
+  if (automatic_optimization || job_ == nullptr || job_->stage() != Stage::kFit) return;
+  for (const OptimizerPtr& optimizer : job_->optimizers().optimizers())
+    optimizer->zero_grad(set_to_none);
+}
+
 void Module::manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site) const {
   require_manual(*this, "manual_backward");
   job().manual_backward(loss, retain_graph, site);

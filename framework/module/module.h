@@ -60,6 +60,10 @@ class Module : public torch::nn::Module, public Hooks {
   torch::optim::Optimizer& optimizer(size_t index = 0) const;
   Scheduler& lr_scheduler(size_t index = 0) const;
 
+  /// In manual optimization it clears the optimizers' gradients too, which ZeRO keeps apart from
+  /// the module's.
+  void zero_grad(bool set_to_none = true) override;
+
   /// Use these in place of loss.backward() and optimizer.step(), so that gradients are reduced,
   /// scaling is handled, hooks run, and the step is counted.
   void manual_backward(const at::Tensor& loss, bool retain_graph = false,

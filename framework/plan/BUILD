@@ -25,10 +25,10 @@ lockstep_library(
     deps = [
         ":plan",
         "//framework:errors",
+        "//framework:text",
         "//framework/cluster",
         "//framework/cluster:variables",
         "//framework/devices",
-        "//framework/text",
     ],
 )
 

@@ -4,10 +4,11 @@
 
 #include "lockstep/framework/cluster/environments.h"
 #include "lockstep/framework/cluster/internal/variables.h"
+#include "lockstep/framework/devices/internal/selection.h"
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/plan/internal/layout.h"
 #include "lockstep/framework/plan/internal/names.h"
-#include "lockstep/framework/text/text.h"
 
 namespace lockstep {
 namespace {

@@ -16,10 +16,10 @@ lockstep_library(
     visibility = ["//visibility:public"],
     deps = [
         "//framework:require",
+        "//framework:text",
         "//framework/accelerators",
         "//framework/checkpoint",
         "//framework/module",
-        "//framework/text",
     ],
 )
 

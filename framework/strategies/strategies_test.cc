@@ -358,5 +358,110 @@ TEST(Pipeline, AnEvenBalanceLeavesNoStageEmpty) {
   EXPECT_THAT(even_balance(38, 8), ElementsAre(5, 5, 5, 5, 5, 5, 4, 4));
 }
 
+TEST(Pipeline, StagesDrawTheSameNumbersOutsideTheirLayersAndNewMasksInside) {
+  std::array<std::vector<double>, 2> noise;
+  std::set<double> masks;
+  const Report report = run({.mode = RunMode::kSim, .gpus_per_node = 2}, [&] {
+    Scripted model(Sequential(nn::Dropout(0.5), nn::Linear(32, 2)));
+    model.configure = [&] { return torch::optim::SGD(model.parameters(), 0); };
+    model.train = [&](const Batch& batch, int64_t /*index*/) {
+      for (const at::Device device : {model.job().device(), at::Device(at::kCPU)}) {
+        noise.at(model.job().global_rank()).push_back(torch::rand({1}, device).item<double>());
+      }
+      at::Tensor loss = model.net().forward(torch::ones_like(batch["inputs"])).sum();
+      masks.insert(loss.item<double>());
+      return loss;
+    };
+    Trainer(quiet({.strategy = "pipeline", .max_steps = 4})).fit(model);
+  });
+  ASSERT_THAT(report, Completed());
+  EXPECT_THAT(noise[0], AllOf(SizeIs(8), Eq(noise[1])));
+  EXPECT_THAT(masks, SizeIs(4));
+}
+
+TEST(Zero, TheModulesZeroGradClearsTheShardsInManualOptimization) {
+  const auto fit = [](const char* strategy) {
+    return run({.gpus_per_node = 2}, [&] {
+      seed_everything(0);
+      Scripted model;
+      model.automatic_optimization = false;
+      model.train = [&](const Batch& batch, int64_t /*index*/) {
+        model.zero_grad();
+        model.manual_backward(model.loss(batch));
+        model.manual_step(model.optimizer());
+        return at::Tensor();
+      };
+      Trainer(quiet({.strategy = strategy, .precision = 64, .max_steps = 3})).fit(model);
+    });
+  };
+  EXPECT_LT(distance(weights_of(fit("zero")), weights_of(fit("ddp"))), 1e-12);
+}
+
+TEST(Strategies, ThawingAParameterIsFollowedOrRefusedByName) {
+  const auto fit = [](const char* strategy, int devices, bool as_advised) {
+    return run({.gpus_per_node = devices}, [&] {
+      seed_everything(0);
+      ToyModel model(three_layers());
+      const at::Tensor weight = model.parameters().front();
+      weight.set_requires_grad(as_advised);
+      const auto thaw =
+          callback({.on_train_start = [&](Job&) { weight.set_requires_grad(false); },
+                    .on_train_batch_end =
+                        [&](Job& job) { weight.set_requires_grad(job.global_step() > 1); }});
+      TrainerOptions options{
+          .strategy = strategy, .precision = 64, .max_steps = 4, .callbacks = {thaw}};
+      options.strategy.options.find_unused_parameters = as_advised && devices > 1;
+      Trainer(quiet(options)).fit(model, random_loader(16, {.batch_size = 4 / devices}));
+    });
+  };
+  const at::Tensor alone = weights_of(fit("single", 1, false));
+  for (const char* strategy : {"ddp", "zero"}) {
+    EXPECT_THAT(fit(strategy, 2, false),
+                EndedIn(Outcome::kMisconfigured, Says("net.0.weight was thawed")));
+    EXPECT_LT(distance(weights_of(fit(strategy, 2, true)), alone), 1e-12) << strategy;
+  }
+}
+
+TEST(Strategies, AScalarParameterThatIsElsewhereIsNoNan) {
+  for (const StrategyOptions& strategy :
+       {StrategyOptions{.name = "zero", .stage = 3}, StrategyOptions{.name = "pipeline"}}) {
+    const Report report = run({.gpus_per_node = 2}, [&] {
+      nn::PReLU scale;
+      scale->weight.set_data(torch::tensor(0.25));
+      ToyModel model(Sequential(nn::Linear(32, 2), scale));
+      Trainer(quiet({.strategy = strategy, .max_steps = 2})).fit(model);
+    });
+    EXPECT_THAT(report, AllOf(Completed(), Not(HasFinding("non_finite"))));
+  }
+}
+
+TEST(Ddp, RanksThatHaveJoinedTakePartInSavesAndRefuseWhatWouldHang) {
+  const auto fit = [](int variant) {
+    return run({.gpus_per_node = 2}, [&] {
+      const DataLoader uneven([](const Shard& shard) -> BatchSource {
+        return [left = 5 - 3 * shard.rank]() mutable {
+          return left-- > 0 ? std::optional(random_data({.samples = 2})) : std::nullopt;
+        };
+      });
+      Scripted model;
+      model.train = [&](const Batch& batch, int64_t /*index*/) {
+        model.log("one", 1.0, {.sync_dist = variant == 1});
+        return model.loss(batch);
+      };
+      const auto saver =
+          std::make_shared<ModelCheckpoint>(ModelCheckpointOptions{.every_n_train_steps = 2});
+      TrainerOptions options{.strategy = StrategyOptions{.name = "ddp", .join_uneven_inputs = true},
+                             .max_epochs = 1,
+                             .callbacks = {saver}};
+      if (variant == 2) options.callbacks.push_back(std::make_shared<GpuMemoryProfile>());
+      Trainer(quiet(options)).fit(model, uneven);
+      EXPECT_EQ(saver->best_model_path().filename(), "epoch=0-step=4.ckpt");
+    });
+  };
+  EXPECT_THAT(fit(0), Completed());
+  EXPECT_THAT(fit(1), EndedIn(Outcome::kMisconfigured, Says("sync_dist", "join_uneven_inputs")));
+  EXPECT_THAT(fit(2), EndedIn(Outcome::kMisconfigured, Says("GpuMemoryProfile")));
+}
+
 }  // namespace
 }  // namespace lockstep::test

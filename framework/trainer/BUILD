@@ -24,19 +24,11 @@ lockstep_library(
 )
 
 lockstep_test(
-    name = "logged_metrics_test",
-    deps = [
-        "//framework",
-        "//testing:matchers",
-        "//testing:run",
-    ],
-)
-
-lockstep_test(
     name = "trainer_test",
     size = "medium",
     srcs = glob(["*_test.cc"]),
     deps = [
+        "//framework/checkpoint/samples",
         "//testing:support",
         "//testing/reference",
     ],

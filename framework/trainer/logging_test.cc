@@ -130,5 +130,16 @@ TEST(Log, MoreThanOneNumberIsRefused) {
               Refuses<Error>("rows", "[2, 2]"));
 }
 
+TEST(Log, IsRefusedInAHookThatComesTooLate) {
+  ToyModel model;
+  const HookFunctions::Function log = [&](Job&) { model.log("late", 1.0); };
+  for (const HookFunctions& hooks :
+       {HookFunctions{.on_validation_end = log}, HookFunctions{.on_train_end = log}}) {
+    Trainer trainer(quiet({.max_epochs = 1, .callbacks = {callback(hooks)}}));
+    EXPECT_THAT([&] { trainer.fit(model, random_loader(2), random_loader(2)); },
+                Refuses("late", "epoch-end hook"));
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <fstream>
 
+#include "lockstep/framework/checkpoint/samples/job.h"
 #include "lockstep/framework/state/pickle.h"
 #include "lockstep/testing/internal/support.h"
 
@@ -331,6 +332,17 @@ TEST(Loading, AFileThatDoesNotFitIsRefusedByNameAndChangesNothing) {
   }
 }
 
+// Written by tools/checkpoints/write_sample.cc. Never replace it: later releases must resume it.
+TEST(Loading, AVersionOneCheckpointResumesToTheUninterruptedRunsWeights) {
+  const fs::path sample = fs::absolute("framework/checkpoint/samples/v1.ckpt");
+  const Report whole = run({}, [] { samples::fit(/*max_steps=*/{}, {}, {}); });
+  const Report resumed = run({}, [&] { samples::fit(/*max_steps=*/{}, sample, {}); });
+  ASSERT_THAT(resumed, Completed());
+  EXPECT_THAT(resumed.rank(0).output, HasSubstr("at step 5"));
+  EXPECT_LT(distance(weights_of(resumed), weights_of(whole)), 1e-6);
+  EXPECT_NEAR(resumed.metrics.at("train_loss"), whole.metrics.at("train_loss"), 1e-6);
+}
+
 TEST(Loading, HooksAndCallbacksGetBackWhatTheySaved) {
   struct Remembering : ToyModel {
     void on_save_checkpoint(State& checkpoint) override { checkpoint.set("note", note); }
@@ -361,6 +373,76 @@ TEST(Loading, HooksAndCallbacksGetBackWhatTheySaved) {
     EXPECT_EQ(model.note, "2");
     EXPECT_EQ(counting->epochs, epochs);
   }
+}
+
+int64_t first_step_of(TrainerOptions options, const fs::path& ckpt_path) {
+  int64_t first = -1;
+  ToyModel model;
+  options.callbacks.push_back(
+      callback({.on_train_start = [&](Job& job) { first = job.global_step(); }}));
+  options.enable_progress_bar = options.enable_model_summary = false;
+  Trainer(options).fit(model, {.ckpt_path = ckpt_path});
+  return first;
+}
+
+TEST(CkptPath, LastFindsTheCheckpointsOfAnEarlierVersion) {
+  const ScratchFolder folder;
+  EXPECT_EQ(first_step_of({.max_steps = 3, .default_root_dir = folder.path()}, "last"), 0);
+  fs::create_directories(folder.path() / "lockstep_logs/version_1");  // It died before saving.
+  EXPECT_EQ(first_step_of({.max_steps = 5, .default_root_dir = folder.path()}, "last"), 3);
+  EXPECT_EQ(first_step_of({.max_steps = 7, .default_root_dir = folder.path()}, "last"), 5);
+}
+
+TEST(HpcSnapshot, YieldsToACheckpointThatWasSavedAfterIt) {
+  for (const bool named : {false, true}) {
+    const ScratchFolder folder;
+    const auto until = [&](int64_t steps) {
+      const auto saver = std::make_shared<ModelCheckpoint>(
+          ModelCheckpointOptions{.dirpath = folder.path() / "kept", .save_last = true});
+      return TrainerOptions{
+          .max_steps = steps, .callbacks = {saver}, .default_root_dir = folder.path()};
+    };
+    const fs::path path = named ? folder.path() / "kept/last.ckpt" : fs::path();
+    first_step_of(until(1), {});
+    ToyModel model;
+    Trainer preempted(quiet(until(2)));
+    preempted.fit(model, {.ckpt_path = path});
+    preempted.save_hpc_snapshot();
+    EXPECT_EQ(first_step_of(until(6), path), 2);
+    EXPECT_EQ(first_step_of(until(8), path), 6);
+  }
+}
+
+TEST(CkptPath, ADamagedLastCheckpointIsRefusedOnEveryRank) {
+  const ScratchFolder folder;
+  fs::create_directory(folder.path() / "checkpoints");
+  std::ofstream(folder.path() / "checkpoints/last.ckpt") << "cut off";
+  const Report report = run({.gpus_per_node = 2}, [&] {
+    EXPECT_THAT([&] { fit_stateful({.default_root_dir = folder.path()}, "last"); },
+                Refuses<CheckpointError>("last.ckpt"));
+  });
+  EXPECT_THAT(report, Completed());
+}
+
+TEST(CkptPath, BestIsOfTheCallbackThatMonitors) {
+  const ScratchFolder folder;
+  Scripted model;
+  model.validate = [&](const Batch&, int64_t) {
+    model.log("epoch", static_cast<double>(model.job().current_epoch()));
+    model.log("weight", model.parameters().front().sum());
+  };
+  Trainer trainer(quiet(
+      {.max_epochs = 3,
+       .callbacks = {std::make_shared<ModelCheckpoint>(),
+                     std::make_shared<ModelCheckpoint>(ModelCheckpointOptions{.monitor = "epoch"})},
+       .default_root_dir = folder.path()}));
+  std::vector<double> weights;
+  model.train = [&](const Batch& batch, int64_t) {
+    weights.push_back(model.parameters().front().sum().item<double>());
+    return model.loss(batch);
+  };
+  trainer.fit(model, random_loader(2), random_loader(2));
+  EXPECT_EQ(trainer.validate(model, random_loader(2), "best").at("weight"), weights.at(1));
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ lockstep_library(
     deps = [
         ":launch",
         "//framework:errors",
-        "//framework/text",
+        "//framework:text",
     ],
 )
 
@@ -109,7 +109,7 @@ lockstep_library(
         ":mpirun",
         ":slurm",
         ":torchrun",
-        "//mocks/launchers/shell",
+        "//mocks/launchers/internal/shell",
     ],
 )
 
@@ -137,7 +137,7 @@ lockstep_library(
         ":mpirun",
         ":slurm",
         ":torchrun",
-        "//mocks/launchers/shell",
+        "//mocks/launchers/internal/shell",
     ],
 )
 

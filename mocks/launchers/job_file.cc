@@ -6,7 +6,7 @@
 #include <cstring>
 #include <fstream>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/manifest.h"
 #include "lockstep/mocks/launchers/internal/programs.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"

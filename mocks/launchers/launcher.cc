@@ -2,17 +2,17 @@
 
 #include <algorithm>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/kubeflow.h"
 #include "lockstep/mocks/launchers/internal/mpirun.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
+#include "lockstep/mocks/launchers/internal/shell/shell.h"
 #include "lockstep/mocks/launchers/internal/slurm_job.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
 #include "lockstep/mocks/launchers/internal/slurm_step.h"
 #include "lockstep/mocks/launchers/internal/slurm_time.h"
 #include "lockstep/mocks/launchers/internal/torchrun.h"
 #include "lockstep/mocks/launchers/job_file.h"
-#include "lockstep/mocks/launchers/shell/shell.h"
 
 namespace lockstep::test {
 namespace {

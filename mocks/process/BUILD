@@ -24,7 +24,7 @@ lockstep_library(
     torch = False,
     deps = [
         "//framework:errors",
-        "//framework/text",
+        "//framework:text",
     ],
 )
 
@@ -65,8 +65,8 @@ lockstep_library(
     deps = [
         ":fork",
         ":mode",
+        "//framework:text",
         "//framework/state",
-        "//framework/text",
         "//mocks/sim",
     ],
 )

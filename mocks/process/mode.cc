@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::test {
 namespace {

@@ -4,7 +4,7 @@
 #include <torch/cuda.h>
 
 #include "lockstep/framework/host/internal/nccl.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/process/internal/proxy.h"
 
 namespace lockstep::test {

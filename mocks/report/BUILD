@@ -9,6 +9,7 @@ lockstep_library(
         "//:testing_and_above",
         "//mocks:__subpackages__",
     ],
+    deps = ["//framework:text"],
 )
 
 lockstep_library(

@@ -3,10 +3,12 @@ load("//tools/build:defs.bzl", "lockstep_library")
 lockstep_library(
     name = "scheduler",
     srcs = [
+        "internal/capacity.cc",
         "internal/freeze.cc",
         "internal/scheduler.cc",
     ],
     hdrs = [
+        "internal/capacity.h",
         "internal/freeze.h",
         "internal/scheduler.h",
     ],
@@ -84,7 +86,7 @@ lockstep_library(
         ":assertions",
         ":calls",
         ":scheduler",
-        "//mocks/checks:probe",
+        "//mocks/internal/checks:probe",
         "//mocks/report:records",
     ],
 )

@@ -27,8 +27,7 @@ Failure reach_verdict(const World& world, const Records& records, Scheduler::Sto
     return diagnose_deadlock(records, stop == Scheduler::Stop::kTimeout);
   }
   return {Outcome::kCompleted,
-          fmt::format("completed: {} ended normally",
-                      format_count(std::ssize(records), "process", "processes"))};
+          fmt::format("completed: {} ended normally", counted(std::ssize(records), "process"))};
 }
 
 Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing) {

@@ -11,7 +11,7 @@
 #include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/yaml.h>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/scenarios/internal/units.h"
 #include "lockstep/scenarios/scenario_error.h"
 

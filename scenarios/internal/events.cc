@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/scenarios/internal/fields.h"
 
 namespace lockstep::test::internal {

@@ -8,7 +8,7 @@
 #include "lockstep/framework/callbacks/model_checkpoint.h"
 #include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/scenarios/internal/fields.h"
 
 namespace lockstep::test::internal {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <map>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::test::internal {
 namespace {

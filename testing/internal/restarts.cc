@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::test::internal {
 namespace {

@@ -1,10 +1,34 @@
-load("//tools/build:defs.bzl", "lockstep_binary")
+load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library")
 
 lockstep_binary(
     name = "metrics_benchmark",
     srcs = ["metrics_benchmark.cc"],
     deps = [
+        "//framework:text",
         "//framework/metrics",
-        "//framework/text",
     ],
+)
+
+lockstep_library(
+    name = "jobs",
+    hdrs = ["jobs.h"],
+    deps = ["//framework"],
+)
+
+lockstep_binary(
+    name = "trainer_benchmark",
+    testonly = True,
+    srcs = ["trainer_benchmark.cc"],
+    deps = [
+        ":jobs",
+        "//testing:pool",
+        "//testing:run",
+        "//third_party:benchmark",
+    ],
+)
+
+lockstep_binary(
+    name = "gloo_benchmark",
+    srcs = ["gloo_benchmark.cc"],
+    deps = [":jobs"],
 )

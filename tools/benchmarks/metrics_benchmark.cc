@@ -15,8 +15,8 @@
 #include <fmt/format.h>
 #include <torch/torch.h>
 
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/metrics/metrics.h"
-#include "lockstep/framework/text/text.h"
 
 namespace {
 

@@ -1,6 +1,12 @@
+load(":defs.bzl", "OPTIMIZE")
 load(":pch.bzl", "precompiled_header")
 
 package(default_visibility = ["//visibility:public"])
+
+config_setting(
+    name = "unoptimized",
+    define_values = {"lockstep_optimize": "no"},
+)
 
 TORCH_HEADERS = [
     "fmt/format.h",
@@ -17,7 +23,7 @@ GTEST_HEADERS = [
 
 precompiled_header(
     name = "torch_pch",
-    copts = ["-O2"],
+    copts = OPTIMIZE,
     headers = TORCH_HEADERS,
 )
 

@@ -14,6 +14,12 @@ _WARNINGS = [
     "-Wno-missing-field-initializers",
 ]
 
+# Sanitized code takes several times as long to optimize.
+OPTIMIZE = select({
+    Label("//tools/build:unoptimized"): [],
+    "//conditions:default": ["-O2"],
+})
+
 def _use(pch):
     return ["-include-pch", "$(location %s)" % pch]
 
@@ -28,7 +34,7 @@ def lockstep_library(name, deps = [], copts = [], torch = True, optimize = True,
     pch = Label("//tools/build:torch_pch" if optimize else "//tools/build:torch_test_pch")
     cc_library(
         name = name,
-        copts = _WARNINGS + (["-O2"] if optimize else []) + (_use(pch) if torch else []) + copts,
+        copts = _WARNINGS + (OPTIMIZE if optimize else []) + (_use(pch) if torch else []) + copts,
         implementation_deps = [pch] if torch else [],
         include_prefix = "lockstep",
         strip_include_prefix = "/",
@@ -41,7 +47,7 @@ def lockstep_binary(name, deps = [], copts = [], torch = True, **kwargs):
     pch = Label("//tools/build:torch_pch")
     cc_binary(
         name = name,
-        copts = _WARNINGS + ["-O2"] + (_use(pch) if torch else []) + copts,
+        copts = _WARNINGS + OPTIMIZE + (_use(pch) if torch else []) + copts,
         deps = deps + _libraries(torch) + ([pch] if torch else []),
         **kwargs
     )

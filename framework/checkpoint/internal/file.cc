@@ -4,6 +4,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/host/internal/spawn_messages.h"
 #include "lockstep/framework/state/pickle.h"
 
 namespace lockstep::internal {
@@ -28,14 +29,17 @@ void naming_file(const std::filesystem::path& path, const std::function<void()>&
 
 void on_rank_zero(const Communicator& ranks, std::string_view purpose, CallSite site,
                   const std::function<void()>& action) {
-  std::string problem;
+  std::exception_ptr failure;
   try {
     if (ranks.rank() == 0) action();
-  } catch (const IoError& error) {
-    problem = error.what();
+  } catch (const std::exception&) {
+    failure = std::current_exception();
   }
-  problem = ranks.broadcast_text(problem, 0, purpose, site);
-  if (!problem.empty()) throw IoError(problem);
+  const SpawnOutcome own =
+      failure ? SpawnOutcome::of_failure(0, failure) : SpawnOutcome::of_result("");
+  const SpawnOutcome outcome{ranks.broadcast_text(own.encoded, 0, purpose, site)};
+  if (failure) std::rethrow_exception(failure);
+  outcome.result();
 }
 
 }  // namespace lockstep::internal

@@ -19,7 +19,7 @@ State read_dictionary(const std::filesystem::path& path);
 /// Runs `action`, and puts the file's name in front of any CheckpointError.
 void naming_file(const std::filesystem::path& path, const std::function<void()>& action);
 
-/// Runs `action` on rank 0 while the others wait. If it throws IoError, every rank does.
+/// Runs `action` on rank 0 while the others wait. If it throws, every rank does.
 void on_rank_zero(const Communicator& ranks, std::string_view purpose, CallSite site,
                   const std::function<void()>& action);
 

@@ -12,7 +12,7 @@ State save_generators(const std::vector<int>& gpus);
 /// GPUs go by position, since a resumed job may get others.
 void load_generators(const State& state, const std::vector<int>& gpus);
 
-/// For a rank that the saved job did not have: a stream of its own that follows from `state`.
+/// A stream that follows from `state`, and is another for each rank.
 State derive_generators(const State& state, int rank);
 
 }  // namespace lockstep::internal

@@ -29,7 +29,8 @@ bool has_nccl() { return false; }
 
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const BackendOptions& /*options*/) {
   throw MisconfigurationError(
-      "This build of Lockstep has no NCCL. Build with --config=cuda, or set backend to gloo.");
+      "This build of Lockstep has no NCCL. Build with --config=cuda, link Lockstep::cuda in CMake, "
+      "or set backend to gloo.");
 }
 
 #endif

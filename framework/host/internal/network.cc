@@ -12,6 +12,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/internal/descriptor.h"
+#include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/host/internal/nccl.h"
 #include "lockstep/framework/host/internal/whereabouts.h"
 #include "lockstep/framework/host/process_group.h"

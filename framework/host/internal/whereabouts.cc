@@ -9,22 +9,13 @@
 #include <fmt/ranges.h>
 
 #include "lockstep/framework/host/internal/single_backend_group.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::internal {
 namespace {
 
 // A line for each rank and standstill: the rank, and where it is. A rank's last line counts.
 constexpr const char* kLines = "whereabouts";
-
-std::string name_ranks(const std::vector<int>& ascending) {
-  std::vector<std::string> runs;
-  for (size_t first = 0, last = 0; first < ascending.size(); first = ++last) {
-    while (last + 1 < ascending.size() && ascending[last + 1] == ascending[last] + 1) ++last;
-    runs.push_back(first == last ? std::to_string(ascending[first])
-                                 : fmt::format("{}-{}", ascending[first], ascending[last]));
-  }
-  return fmt::format("{} {}", ascending.size() == 1 ? "rank" : "ranks", fmt::join(runs, ", "));
-}
 
 }  // namespace
 
@@ -191,7 +182,7 @@ void Whereabouts::print_table(std::string_view headline, bool only_if_apart) {
                                   std::chrono::duration<double>(timeout_).count());
   for (int rank = 0; rank < world_size_; ++rank) {
     const std::vector<int>& alike = ranks_by_place[places[rank]];
-    if (alike.front() == rank) table += fmt::format("  {}{}\n", name_ranks(alike), places[rank]);
+    if (alike.front() == rank) table += fmt::format("  {}{}\n", format_ranks(alike), places[rank]);
   }
   fmt::print(stderr, "{}", table);
 }

@@ -5,6 +5,7 @@
 
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/host/internal/descriptor.h"
+#include "lockstep/framework/host/internal/spawn_messages.h"
 
 namespace lockstep::internal {
 

@@ -56,6 +56,12 @@ void LogBook::log(const std::string& name, const at::Tensor& value, const LogOpt
   // Ranks evaluate different numbers of batches, so there a collective per step could not pair.
   Treatment of_step = treatment;
   of_step.synced &= options.sync_dist.has_value() && !context.evaluating;
+  if (of_step.synced && ranks_may_sit_out) {
+    throw MisconfigurationError(fmt::format(
+        "\"{}\" is logged per step with sync_dist, which needs every rank at every batch, and "
+        "join_uneven_inputs rules that out. Log it per epoch.",
+        name));
+  }
   if (context.parts != nullptr) return context.parts->add(key, number, weight, of_step);
   if (of_step.synced) number = across_ranks(number, weight, options.reduce_fx, key, ranks, site);
   publish(key, number, treatment, /*per_step=*/true);

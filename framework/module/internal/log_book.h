@@ -50,6 +50,8 @@ class LogBook {
   void move_to_cpu();
 
   LogContext context;
+  bool closed = false;             ///< During the hooks that follow the last reduction of a loop.
+  bool ranks_may_sit_out = false;  ///< Of training batches, as under join_uneven_inputs.
   Tally training;
   Tally evaluation;
   MetricLog metrics;

@@ -8,7 +8,7 @@
 
 #include "lockstep/framework/cluster/internal/variables.h"
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::internal {
 namespace {

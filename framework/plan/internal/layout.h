@@ -5,6 +5,7 @@
 
 #include "lockstep/framework/cluster/cluster_environment.h"
 #include "lockstep/framework/devices/devices.h"
+#include "lockstep/framework/devices/internal/selection.h"
 #include "lockstep/framework/host/machine.h"
 #include "lockstep/framework/plan/plan.h"
 

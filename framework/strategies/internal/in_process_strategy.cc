@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
+#include "lockstep/framework/checkpoint/internal/fit.h"
 #include "lockstep/framework/checkpoint/internal/generators.h"
 #include "lockstep/framework/checkpoint/weights.h"
 #include "lockstep/framework/errors.h"

@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "lockstep/framework/module/internal/attachment.h"
 #include "lockstep/framework/strategies/ddp_strategy.h"
 
 namespace lockstep::internal {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "lockstep/framework/host/process_group.h"
+#include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/framework/strategies/ddp_strategy.h"
 #include "lockstep/framework/strategies/internal/in_process_strategy.h"

@@ -2,9 +2,11 @@
 
 #include <numeric>
 
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "lockstep/framework/checkpoint/internal/generators.h"
 #include "lockstep/framework/checkpoint/weights.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
@@ -133,6 +135,24 @@ void PipelineStrategy::place(Module& module) {
   }
   Strategy::place(module);
   set_runner(*net_, this);
+  share_generators({});
+}
+
+std::vector<int> PipelineStrategy::gpus() const {
+  return root_device().is_cuda() ? std::vector<int>{root_device().index()} : std::vector<int>();
+}
+
+// The input is the first stage's and the target the last one's, so noise or a mask that goes into
+// both must be drawn alike on all.
+void PipelineStrategy::share_generators(CallSite site) const {
+  const State first(
+      pipe_.stages().broadcast_value(save_generators(gpus()).value(), 0, "generators", site));
+  load_generators(first, gpus());
+}
+
+void PipelineStrategy::begin_evaluation() {
+  share_buffers({});
+  share_generators({});
 }
 
 void PipelineStrategy::wrap(const Optimizers& optimizers, CallSite site) {
@@ -175,7 +195,10 @@ void PipelineStrategy::release(bool failed) {
   Strategy::release(failed);
 }
 
-void PipelineStrategy::begin_step(CallSite site) { ddp_->broadcast_buffers(site); }
+void PipelineStrategy::begin_step(CallSite site) {
+  ddp_->broadcast_buffers(site);
+  share_generators(site);
+}
 
 at::Tensor PipelineStrategy::training_step(const Batch& batch, int64_t index) {
   passes_.clear();
@@ -186,6 +209,13 @@ at::Tensor PipelineStrategy::run(Sequential& net, at::Tensor input) {
   if (input.requires_grad() && at::GradMode::is_enabled()) {
     refuse("The pipeline gives no gradient to its input, but that requires one. Detach it.");
   }
+  // The layers, which differ between stages, draw from a stream of their own. One draw from the
+  // shared stream makes that another in each pass.
+  at::rand({1});
+  const State shared = save_generators(gpus());
+  const auto restore = c10::make_scope_exit([&] { load_generators(shared, gpus()); });
+  load_generators(derive_generators(shared, stage()), gpus());
+
   const int64_t rows = input.dim() > 0 ? input.size(0) : 1;
   const int64_t count = std::clamp<int64_t>(rows, 1, options().microbatches.value_or(1));
   Pass pass{.inputs = count > 1 ? input.tensor_split(count) : std::vector{input}};

@@ -35,7 +35,7 @@ class PipelineStrategy : public Strategy, private LayerRunner {
   void backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site) override;
   void shadow_batch(bool reduce, CallSite site) override;
   at::Tensor gradient_norm(const torch::optim::Optimizer& optimizer) override;
-  void begin_evaluation() override { share_buffers({}); }
+  void begin_evaluation() override;
 
   State weights() override;
   void load_weights(const State& weights) override;
@@ -54,6 +54,8 @@ class PipelineStrategy : public Strategy, private LayerRunner {
   int last_stage() const { return pipe_.stages().world_size() - 1; }
   bool holds(const at::Tensor& tensor) const;
   void assign_layers(Module& module);
+  std::vector<int> gpus() const;
+  void share_generators(CallSite site) const;
   at::Tensor run(Sequential& net, at::Tensor input) override;
   void run_backward(const Pass& pass, bool retain_graph);
 

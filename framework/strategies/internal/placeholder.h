@@ -1,5 +1,5 @@
 // Stands in for a tensor whose values are on other ranks. It keeps the shape, dtype and device,
-// takes one element of memory, and reads as NaN, so that using it by mistake shows.
+// takes next to no memory, and reads as NaN, so that using it by mistake shows.
 #pragma once
 
 #include <cmath>
@@ -11,13 +11,15 @@ namespace lockstep::internal {
 
 inline at::Tensor placeholder_like(const at::Tensor& tensor, at::Device device) {
   const double value = tensor.is_floating_point() ? std::nan("") : 0;
-  // A stride of 0 marks it, which a tensor without dimensions cannot have.
-  return at::full({}, value, tensor.options().device(device).requires_grad(false))
-      .as_strided(tensor.sizes(), std::vector<int64_t>(tensor.dim(), 0));
+  // A stride of 0 marks it. Without dimensions, it is the middle one of three elements.
+  const int64_t offset = tensor.dim() == 0 ? 1 : 0;
+  return at::full({1 + 2 * offset}, value, tensor.options().device(device).requires_grad(false))
+      .as_strided(tensor.sizes(), std::vector<int64_t>(tensor.dim(), 0), offset);
 }
 
 inline bool is_placeholder(const at::Tensor& tensor) {
-  return tensor.dim() > 0 && tensor.strides().back() == 0;
+  if (tensor.dim() > 0) return tensor.strides().back() == 0;
+  return tensor.storage_offset() == 1 && tensor.storage().nbytes() == 3 * tensor.itemsize();
 }
 
 /// The values that tensors had before they were given away. They are kept until training makes them

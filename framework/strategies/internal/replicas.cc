@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
 #include "lockstep/framework/internal/require.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::internal {
 namespace {

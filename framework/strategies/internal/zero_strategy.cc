@@ -92,9 +92,7 @@ void ZeroStrategy::release(bool failed) {
   if (optimizers_) optimizers_->release();
   for (const Member* member : members()) {
     member->parameter.mutable_grad().reset();
-    if (member->parameter.requires_grad()) {
-      torch::autograd::impl::set_post_acc_grad_hooks(member->parameter, nullptr);
-    }
+    torch::autograd::impl::set_post_acc_grad_hooks(member->parameter, nullptr);
   }
   buckets_.clear();
   if (!failed) {

@@ -5,7 +5,7 @@
 #include "lockstep/framework/callbacks/model_checkpoint.h"
 #include "lockstep/framework/checkpoint/internal/file.h"
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/trainer/internal/settings.h"
 
 namespace lockstep::internal {
@@ -48,12 +48,36 @@ Newest newest_snapshot(const RunningJob& job) {
   return newest;
 }
 
-Path newest_of_all(const RunningJob& job) {
-  Newest newest = newest_snapshot(job);
-  newest.look_in(job.log_dir() / "checkpoints", "");
+void look_in_callbacks_folders(const RunningJob& job, Newest& newest) {
   for (const auto& callback : callbacks_of_type<ModelCheckpoint>(job.options)) {
     newest.look_in(callback->dirpath(), "");
   }
+}
+
+// Each run gets a new version_N, so a restarted job's checkpoints are in an earlier one.
+Newest newest_in_versions(const Path& log_dir) {
+  constexpr std::string_view kVersion = "version_";
+  Newest newest;
+  newest.look_in(log_dir / "checkpoints", "");
+  const std::string name = log_dir.filename().string();
+  int version =
+      name.starts_with(kVersion) ? parse_integer(name.substr(kVersion.size())).value_or(0) : 0;
+  while (newest.path.empty() && --version >= 0) {
+    newest.look_in(log_dir.parent_path() / fmt::format("{}{}", kVersion, version) / "checkpoints",
+                   "");
+  }
+  return newest;
+}
+
+Path newest_of_all(const RunningJob& job) {
+  const auto callbacks = callbacks_of_type<ModelCheckpoint>(job.options);
+  const bool in_log_dir =
+      callbacks.empty() || std::ranges::any_of(callbacks, [&](const auto& each) {
+        return each->dirpath() == job.log_dir() / "checkpoints";
+      });
+  Newest newest = in_log_dir ? newest_in_versions(job.log_dir()) : Newest();
+  newest.look_in(job.options.default_root_dir, kSnapshotPrefix);
+  look_in_callbacks_folders(job, newest);
   return newest.path;
 }
 
@@ -75,12 +99,19 @@ Path checkpoint_to_resume(RunningJob& job, const Path& ckpt_path) {
   return as_rank_zero_finds(job, [&]() -> Path {
     if (ckpt_path == "last") return newest_of_all(job);
     if (job.options.fast_dev_run > 0) return ckpt_path;
-    const Newest snapshot = newest_snapshot(job);
-    if (snapshot.path.empty()) return ckpt_path;
-    if (ckpt_path.empty()) return snapshot.step >= job.global_step() ? snapshot.path : Path();
+    Newest newest = newest_snapshot(job);
+    if (newest.path.empty()) return ckpt_path;
+    // The run that resumed from the snapshot may have saved since, and then failed.
+    if (ckpt_path.empty()) {
+      look_in_callbacks_folders(job, newest);
+      return newest.step >= job.global_step() ? newest.path : Path();
+    }
     // A requeued job runs with the same arguments, and must not go back to where it first began.
-    const auto loops = read_dictionary(snapshot.path).get<State>("loops");
-    return loops.get<std::string>("ckpt_path") == ckpt_path.string() ? snapshot.path : ckpt_path;
+    const auto loops = read_dictionary(newest.path).get<State>("loops");
+    const bool requeued = loops.get<std::string>("ckpt_path") == ckpt_path.string();
+    const bool overtaken = requeued && current_host().files().exists(ckpt_path) &&
+                           Newest::step_of(ckpt_path) > newest.step;
+    return requeued && !overtaken ? newest.path : ckpt_path;
   });
 }
 
@@ -89,6 +120,9 @@ Path checkpoint_to_evaluate(RunningJob& job, const Path& ckpt_path) {
   Path path = as_rank_zero_finds(job, [&] {
     if (ckpt_path == "last") return newest_of_all(job);
     const auto callbacks = callbacks_of_type<ModelCheckpoint>(job.options);
+    for (const auto& callback : callbacks) {
+      if (callback->best_model_score()) return callback->best_model_path();
+    }
     return callbacks.empty() ? Path() : callbacks.front()->best_model_path();
   });
   if (path.empty()) {

@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "lockstep/framework/checkpoint/internal/file.h"
+#include "lockstep/framework/checkpoint/internal/fit.h"
 #include "lockstep/framework/checkpoint/internal/generators.h"
 #include "lockstep/framework/checkpoint/weights.h"
 #include "lockstep/framework/errors.h"

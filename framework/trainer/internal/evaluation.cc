@@ -176,7 +176,7 @@ LoggedValues evaluate(RunningJob& job, const DataLoaders& loaders, Phase phase) 
     job.position.validation_due = false;
   }
   if (phase != Phase::kSanityCheck) job.write_logs(/*per_step=*/false);
-  job.call(hooks.end);
+  job.call_without_logs(hooks.end);
   return values;
 }
 

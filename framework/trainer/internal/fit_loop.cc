@@ -5,6 +5,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "lockstep/framework/callbacks/model_checkpoint.h"
+#include "lockstep/framework/callbacks/monitors.h"
 #include "lockstep/framework/checkpoint/internal/generators.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/trainer/internal/checkpoint_paths.h"
@@ -12,6 +14,7 @@
 #include "lockstep/framework/trainer/internal/evaluation.h"
 #include "lockstep/framework/trainer/internal/optimization.h"
 #include "lockstep/framework/trainer/internal/settings.h"
+#include "lockstep/framework/trainer/internal/trainable_parameters.h"
 
 namespace lockstep::internal {
 namespace {
@@ -37,7 +40,7 @@ class FitLoop {
       next_epoch();
       job_.vote->agree();
     }
-    job_.call(&Hooks::on_train_end);
+    job_.call_without_logs(&Hooks::on_train_end);
   }
 
  private:
@@ -51,6 +54,10 @@ class FitLoop {
     const std::filesystem::path path = checkpoint_to_resume(job_, inputs_.ckpt_path);
     if (!path.empty()) resume_.emplace(job_, path).restore_weights();
     job_.strategy->wrap(job_.configured, site_);
+    job_.log_book.ranks_may_sit_out = joins();
+    if (job_.plan().strategy.name != "single") {
+      trainable_.emplace(job_.module(), job_.strategy->options().find_unused_parameters);
+    }
     if (resume_) resume_->restore_the_rest();
     if (resume_ && job_.is_global_zero()) {
       current_host().print(
@@ -66,6 +73,10 @@ class FitLoop {
           fmt::format("sync_batchnorm needs every device to run each batch norm at the same time, "
                       "which {} rules out.",
                       joins() ? "join_uneven_inputs" : "strategy=" + job_.plan().strategy.name));
+    }
+    if (joins() && !callbacks_of_type<GpuMemoryProfile>(options_).empty()) {
+      throw MisconfigurationError(
+          "GpuMemoryProfile needs every rank at every batch, which join_uneven_inputs rules out.");
     }
     if (job_.module().automatic_optimization) return;
     const char* option = options_.accumulate_grad_batches > 1 ? "accumulate_grad_batches"
@@ -130,8 +141,9 @@ class FitLoop {
     validate_if_due();
     while (!position_.data_finished && !finished()) {
       run_step();
-      if (job_.vote->signal() != 0 && !finished()) preempt();
+      preempt_if_signalled();
       validate_if_due();
+      preempt_if_signalled();
     }
     end_epoch();
   }
@@ -176,6 +188,7 @@ class FitLoop {
 
   /// Runs the batches of one optimizer step.
   void run_step() {
+    if (trainable_) trainable_->check();
     job_.strategy->begin_step(site_);
     if (options_.accumulate_grad_batches > 1) job_.step_began_at = position_;
     for (int64_t i = 1; run_batch(i); ++i) {
@@ -208,7 +221,13 @@ class FitLoop {
     }
     count_batch(job_.log_book.context.batch_size.value_or(0));
     if (place.last) job_.step_began_at.reset();
-    if (batch) job_.call(&Hooks::on_train_batch_end, loss, *batch, index);
+    if (batch) {
+      job_.call(&Hooks::on_train_batch_end, loss, *batch, index);
+    } else {  // A rank without data gets no batch hooks, but a save needs every rank.
+      for (const auto& saver : callbacks_of_type<ModelCheckpoint>(options_)) {
+        static_cast<Hooks&>(*saver).on_train_batch_end({}, {}, index);
+      }
+    }
     job_.end_batch();
     if (position_.global_step / options_.log_every_n_steps > step / options_.log_every_n_steps) {
       job_.write_logs(/*per_step=*/true);
@@ -271,6 +290,10 @@ class FitLoop {
                  .validations = position_.validations};
   }
 
+  void preempt_if_signalled() {
+    if (job_.vote->signal() != 0 && !finished()) preempt();
+  }
+
   [[noreturn]] void preempt() {
     Host& host = current_host();
     const std::filesystem::path path = hpc_snapshot_path(job_);
@@ -294,6 +317,7 @@ class FitLoop {
   const FitOptions& inputs_;
   CallSite site_;
   std::optional<Resume> resume_;
+  std::optional<TrainableParameters> trainable_;
   std::optional<DataLoader> training_;
   std::optional<DataLoaders> validation_;
   std::optional<int64_t> validate_every_;  ///< Unset means at the end of the epoch's data.

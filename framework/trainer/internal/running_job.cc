@@ -165,9 +165,9 @@ State RunningJob::run_here(const std::function<State()>& loops) {
     run_placed([&] { result = loops(); });
     if (stage == Stage::kFit) {
       current_host().observer().on_fit_end(module);
-      call(&Hooks::on_fit_end);
+      call_without_logs(&Hooks::on_fit_end);
     }
-    call(&Hooks::teardown, stage);
+    call_without_logs(&Hooks::teardown, stage);
   } catch (const std::exception& error) {
     if (dynamic_cast<const Preempted*>(&error) == nullptr) {
       current_host().observer().on_failure(error);

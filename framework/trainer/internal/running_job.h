@@ -5,6 +5,9 @@
 #include <functional>
 #include <optional>
 
+#include <c10/util/ScopeExit.h>
+
+#include "lockstep/framework/module/internal/attachment.h"
 #include "lockstep/framework/module/internal/log_book.h"
 #include "lockstep/framework/trainer/internal/vote.h"
 #include "lockstep/framework/trainer/trainer_options.h"
@@ -25,7 +28,14 @@ class RunningJob final : public Job {
   void call(Hook hook, Arguments&&... arguments) {
     for (Hooks* each : hooks_) (each->*hook)(arguments...);
   }
-  /// The same, with `between` after the module's turn.
+  /// The same, for a hook that comes too late for what it would log to be reduced.
+  template <typename Hook, typename... Arguments>
+  void call_without_logs(Hook hook, Arguments&&... arguments) {
+    log_book.closed = true;
+    const auto reopen = c10::make_scope_exit([this] { log_book.closed = false; });
+    call(hook, arguments...);
+  }
+  /// As call, with `between` after the module's turn.
   void call_around(void (Hooks::*hook)(), const std::function<void()>& between);
 
   /// Converts a batch and moves it to the device. Values logged from now on are weighted by its

@@ -30,7 +30,8 @@ c10::intrusive_ptr<c10d::Work> Vote::start_maximum(const at::Tensor& numbers,
   }
   const ScopedLabel label(purpose);
   std::vector<at::Tensor> tensors{numbers};
-  return side_group_->allreduce(tensors, {.reduceOp = c10d::ReduceOp::MAX});
+  // Straight to the backend, which spares every step a trip through the dispatcher.
+  return side_group_->getDefaultBackend()->allreduce(tensors, {.reduceOp = c10d::ReduceOp::MAX});
 }
 
 void Vote::post() {

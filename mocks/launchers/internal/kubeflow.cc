@@ -1,6 +1,6 @@
 #include "lockstep/mocks/launchers/internal/kubeflow.h"
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
 #include "lockstep/mocks/launchers/internal/slurm_job.h"
 

@@ -5,7 +5,7 @@
 
 #include <yaml-cpp/yaml.h>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
 
 namespace lockstep::test::launchers {

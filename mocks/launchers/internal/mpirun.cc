@@ -4,7 +4,7 @@
 #include <map>
 #include <numeric>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
 
 namespace lockstep::test::launchers {

@@ -5,7 +5,7 @@
 
 #include <fmt/ranges.h>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
 #include "lockstep/mocks/launchers/internal/unknown.h"
 #include "lockstep/mocks/launchers/launch.h"

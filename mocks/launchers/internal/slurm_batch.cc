@@ -4,7 +4,7 @@
 
 #include <fmt/ranges.h>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/slurm_notation.h"
 
 namespace lockstep::test::launchers {

@@ -7,7 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "lockstep/framework/cluster/host_list.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/slurm_batch.h"
 #include "lockstep/mocks/launchers/internal/slurm_notation.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"

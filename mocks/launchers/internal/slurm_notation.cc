@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::test::launchers {
 namespace {

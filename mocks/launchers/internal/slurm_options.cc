@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "lockstep/framework/cluster/host_list.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/launch.h"
 
 namespace lockstep::test::launchers {

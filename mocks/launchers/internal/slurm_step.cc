@@ -6,7 +6,7 @@
 
 #include <fmt/ranges.h>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/slurm_notation.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
 #include "lockstep/mocks/launchers/internal/unknown.h"

@@ -4,7 +4,7 @@
 #include <csignal>
 #include <cstring>
 
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/refusal.h"
 #include "lockstep/mocks/launchers/internal/unknown.h"
 

@@ -9,10 +9,10 @@
 #include "lockstep/mocks/launchers/internal/mpirun.h"
 #include "lockstep/mocks/launchers/internal/process.h"
 #include "lockstep/mocks/launchers/internal/programs.h"
+#include "lockstep/mocks/launchers/internal/shell/filters.h"
+#include "lockstep/mocks/launchers/internal/shell/shell.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
 #include "lockstep/mocks/launchers/internal/slurm_step.h"
-#include "lockstep/mocks/launchers/shell/filters.h"
-#include "lockstep/mocks/launchers/shell/shell.h"
 
 namespace lockstep::test::launchers {
 namespace {

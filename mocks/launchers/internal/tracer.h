@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "lockstep/mocks/launchers/internal/refusal.h"
+#include "lockstep/mocks/launchers/internal/shell/scope.h"
 #include "lockstep/mocks/launchers/internal/slurm_job.h"
 #include "lockstep/mocks/launchers/internal/torchrun.h"
-#include "lockstep/mocks/launchers/shell/scope.h"
 
 namespace lockstep::test::launchers {
 

@@ -4,6 +4,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/forwarding_host.h"
+#include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/host/internal/network.h"
 #include "lockstep/framework/host/process_group.h"
 #include "lockstep/mocks/process/internal/gated_backend.h"

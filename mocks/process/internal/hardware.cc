@@ -10,7 +10,7 @@
 #include <torch/cuda.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/text/text.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::test::internal {
 namespace {

@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/host/process_group.h"
+#include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/mocks/process/internal/forked_host.h"
 #include "lockstep/mocks/process/internal/uplink.h"
 #include "lockstep/mocks/process/processes.h"

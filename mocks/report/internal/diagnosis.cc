@@ -162,9 +162,8 @@ Failure diagnose_deadlock(const Records& records, bool timed_out) {
   FoldedRows rows;
   for (const ProcessRecord* process : records) {
     if (is_short(*process, most)) {
-      rows.add(
-          *process, "finished",
-          "its data ran out after " + format_count(process->batches_started, "batch", "batches"));
+      rows.add(*process, "finished",
+               "its data ran out after " + counted(process->batches_started, "batch"));
     } else {
       add_state(rows, *process, call);
     }

@@ -76,9 +76,9 @@ std::optional<Finding> find_idle_gpus(const Records& records, const Cluster& clu
       .code = "idle_gpus",
       .message = fmt::format("{} allocated, {}, {} idle (first {}). Start one process per GPU, "
                              "with one task per GPU or with torchrun, or ask for fewer GPUs.",
-                             format_count(allocated, "GPU", "GPUs"),
-                             format_count(static_cast<int64_t>(records.size()), "rank", "ranks"),
-                             format_count(idle, "GPU", "GPUs"), example)};
+                             counted(allocated, "GPU"),
+                             counted(static_cast<int64_t>(records.size()), "rank"),
+                             counted(idle, "GPU"), example)};
 }
 
 }  // namespace lockstep::test::internal

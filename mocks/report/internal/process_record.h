@@ -60,10 +60,6 @@ struct ProcessRecord {
   int rank() const { return job ? job->rank : index; }
 };
 
-/// While a spawned worker replays the program, and while it exits, it holds what this makes. The
-/// GoogleTest support sets it, so that the caller's assertions are not reported again.
-inline std::shared_ptr<void> (*make_replay_scope)() = [] { return std::shared_ptr<void>(); };
-
 using Records = std::vector<const ProcessRecord*>;
 
 }  // namespace lockstep::test::internal

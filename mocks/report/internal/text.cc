@@ -8,37 +8,12 @@
 
 namespace lockstep::test::internal {
 
-std::string format_runs(std::vector<int> numbers) {
-  constexpr int kMostRuns = 6;
-  std::ranges::sort(numbers);
-  numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
-  std::string text;
-  int runs = 0;
-  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
-    if (++runs > kMostRuns) return fmt::format("{}, ... ({} in all)", text, numbers.size());
-    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
-    text += fmt::format("{}{}", first == 0 ? "" : ", ", numbers[first]);
-    if (last > first) text += fmt::format("-{}", numbers[last]);
-  }
-  return text;
-}
-
-std::string format_ranks(const std::vector<int>& ranks, const std::string& noun) {
-  const std::string runs = format_runs(ranks);
-  const bool one = runs.find_first_of(",-") == std::string::npos;
-  return fmt::format("{}{} {}", noun, one ? "" : noun.ends_with('s') ? "es" : "s", runs);
-}
-
 std::string format_bytes(int64_t bytes) {
   constexpr std::array<const char*, 5> kUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
   auto amount = static_cast<double>(bytes);
   size_t unit = 0;
   for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
   return fmt::format("{:.{}f} {}", amount, unit == 0 ? 0 : 1, kUnits[unit]);
-}
-
-std::string format_count(int64_t count, const std::string& one, const std::string& many) {
-  return fmt::format("{} {}", count, count == 1 ? one : many);
 }
 
 std::string shell_word(const std::string& text) {

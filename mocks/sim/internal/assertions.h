@@ -32,4 +32,11 @@ struct AssertionHooks {
 /// Set before main in a program that links GoogleTest through //testing.
 inline constinit AssertionHooks assertion_hooks;
 
+/// A spawned worker holds this while it replays the program, and while it exits, so that the
+/// caller's assertions are not reported again.
+inline std::shared_ptr<void> make_replay_scope() {
+  if (assertion_hooks.intercept == nullptr) return nullptr;
+  return assertion_hooks.intercept(/*of_all_threads=*/false, [](const Assertion&) {});
+}
+
 }  // namespace lockstep::test::internal

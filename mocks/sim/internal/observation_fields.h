@@ -1,7 +1,7 @@
 // How observations travel from a real process to the checks in its supervisor.
 #pragma once
 
-#include "lockstep/mocks/checks/observation.h"
+#include "lockstep/mocks/internal/checks/observation.h"
 #include "lockstep/mocks/process/internal/wire.h"
 
 namespace lockstep::test::internal {

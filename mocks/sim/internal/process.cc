@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/internal/spawn_messages.h"
 #include "lockstep/mocks/sim/internal/observation_fields.h"
 #include "lockstep/mocks/sim/internal/simulated_host.h"
 

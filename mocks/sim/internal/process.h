@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/mocks/checks/probe.h"
+#include "lockstep/mocks/internal/checks/probe.h"
 #include "lockstep/mocks/report/internal/process_record.h"
 #include "lockstep/mocks/sim/internal/history.h"
 #include "lockstep/mocks/sim/internal/process_globals.h"

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "lockstep/mocks/sim/internal/capacity.h"
+
 namespace lockstep::test::internal {
 
 ProcessRecord* Recorder::live_record() {
@@ -14,6 +16,7 @@ ProcessRecord* Recorder::live_record() {
 Probe* Recorder::live_probe() { return live_record() != nullptr ? process_.probe.get() : nullptr; }
 
 void Recorder::on_job_start(const JobFacts& facts) {
+  check_capacity(facts.world_size);
   ProcessRecord* record = live_record();
   if (record == nullptr) return;
   record->job = facts;

@@ -92,8 +92,8 @@ std::shared_ptr<Group> Rendezvous::join(Process& process, const ProcessGroupOpti
     throw MisconfigurationError(fmt::format(
         "Rendezvous at {}:{} has its {} already, so rank {} on {} is a duplicate. Give each "
         "process its own rank, and each job its own MASTER_PORT.",
-        options.main_address, options.main_port,
-        format_count(meeting.group->size(), "rank", "ranks"), options.rank, host));
+        options.main_address, options.main_port, counted(meeting.group->size(), "rank"),
+        options.rank, host));
   }
   meeting.arrivals.push_back({&process, options});
   process.record.in_rendezvous = true;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/host/process_group.h"
 #include "lockstep/mocks/sim/internal/recorder.h"
 #include "lockstep/mocks/sim/internal/simulated_backend.h"

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "lockstep/framework/host/spawn.h"
+#include "lockstep/framework/host/internal/spawn_messages.h"
 
 namespace lockstep::test::internal {
 

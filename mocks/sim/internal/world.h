@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
-#include "lockstep/mocks/checks/checks.h"
 #include "lockstep/mocks/gpu/virtual_gpus.h"
+#include "lockstep/mocks/internal/checks/checks.h"
 #include "lockstep/mocks/launchers/launch.h"
 #include "lockstep/mocks/report/internal/diagnosis.h"
 #include "lockstep/mocks/sim/internal/assertions.h"

@@ -1,0 +1,38 @@
+// The checks that compare ranks, for one attempt of a job. They look for what goes wrong silently.
+#pragma once
+
+#include "lockstep/mocks/internal/checks/non_finite_check.h"
+#include "lockstep/mocks/internal/checks/replica_check.h"
+#include "lockstep/mocks/internal/checks/sample_check.h"
+#include "lockstep/mocks/internal/checks/split_check.h"
+
+namespace lockstep::test::internal {
+
+class Checks {
+ public:
+  void add(int rank, const Observation& observation) {
+    if (observation.step) replicas_.add(rank, *observation.step);
+    if (observation.non_finite) non_finite_.add(rank, *observation.non_finite);
+    if (!observation.pass) return;
+    samples_.add(rank, *observation.pass);
+    split_.add(rank, *observation.pass);
+  }
+
+  const std::optional<std::string>& divergence() const { return replicas_.divergence(); }
+
+  std::vector<Finding> findings() const {
+    std::vector<Finding> all = samples_.findings();
+    for (const auto& finding : {non_finite_.finding(), split_.finding()}) {
+      if (finding) all.push_back(*finding);
+    }
+    return all;
+  }
+
+ private:
+  ReplicaCheck replicas_;
+  NonFiniteCheck non_finite_;
+  SampleCheck samples_;
+  SplitCheck split_;
+};
+
+}  // namespace lockstep::test::internal

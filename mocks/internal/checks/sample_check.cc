@@ -1,0 +1,123 @@
+#include "lockstep/mocks/internal/checks/sample_check.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/internal/digest.h"
+#include "lockstep/mocks/report/internal/text.h"
+
+namespace lockstep::test::internal {
+namespace {
+
+std::vector<int> ranks_of(const auto& epoch) {
+  std::vector<int> ranks;
+  ranks.reserve(epoch.size());
+  for (const auto& [shard, entry] : epoch) ranks.push_back(entry.first);
+  return ranks;
+}
+
+}  // namespace
+
+void SampleCheck::add(int rank, const PassObservation& pass) {
+  if (!pass.training) return;
+  Epoch& epoch = open_[pass.epoch];
+  epoch[pass.shard] = {rank, pass};
+  if (std::ssize(epoch) < pass.shards) return;
+  const auto same_size = [&](const auto& entry) {
+    return entry.second.second.dataset_size == pass.dataset_size;
+  };
+  // Indices into datasets of different sizes have nothing to do with each other.
+  if (std::ranges::all_of(epoch, same_size)) {
+    if (pass.dataset_size) check_coverage(epoch);
+    pass.contents != 0 ? check_stream(epoch) : check_order(epoch);
+  }
+  open_.erase(pass.epoch);
+}
+
+void SampleCheck::check_stream(const Epoch& epoch) {
+  std::map<uint64_t, std::vector<int>> by_contents;
+  for (const auto& [shard, entry] : epoch)
+    by_contents[entry.second.contents].push_back(entry.first);
+  const PassObservation& pass = epoch.begin()->second.second;
+  for (const auto& [contents, ranks] : by_contents) {
+    if (contents == 0 || ranks.size() < 2) continue;
+    report("duplicate_samples", ranks,
+           fmt::format("In epoch {}, from step {}, {} trained on the very same batches. Make the "
+                       "stream yield only its shard's part.",
+                       pass.epoch, pass.first_step, format_ranks(ranks)));
+  }
+}
+
+void SampleCheck::check_coverage(const Epoch& epoch) {
+  const PassObservation& any = epoch.begin()->second.second;
+  const int64_t size = *any.dataset_size;
+  std::unordered_map<int64_t, int> first_reader;
+  std::set<int> repeaters;
+  int64_t repeats = 0;
+  bool whole = !any.resumed;
+  for (const auto& [shard, entry] : epoch) {
+    const auto& [rank, pass] = entry;
+    whole &= pass.may_drop.has_value();
+    for (const int64_t index : pass.indices) {
+      const auto [first, added] = first_reader.emplace(index, rank);
+      if (added) continue;
+      ++repeats;
+      repeaters.insert({first->second, rank});
+    }
+  }
+  // The sampler repeats a few, so that all ranks take equal steps.
+  const int64_t padding =
+      any.resumed ? any.shards - 1 : (any.shards - size % any.shards) % any.shards;
+  const std::string when = fmt::format("In epoch {}, from step {},", any.epoch, any.first_step);
+  constexpr const char* kAdvice = "Give every rank the same shuffling seed, and its own shard.";
+  if (repeats > padding) {
+    const std::vector<int> ranks(repeaters.begin(), repeaters.end());
+    report("duplicate_samples", ranks,
+           fmt::format("{} {} trained {} times on a sample that had been used already. {}", when,
+                       format_ranks(ranks), repeats, kAdvice));
+  }
+  const int64_t unseen = size - std::ssize(first_reader);
+  if (whole && unseen > *any.may_drop) {
+    report(
+        "dropped_samples", ranks_of(epoch),
+        fmt::format("{} no rank trained on {} of the {} samples. {}", when, unseen, size, kAdvice));
+  }
+}
+
+void SampleCheck::check_order(const Epoch& epoch) {
+  // Two fair shuffles of fewer samples agree too often.
+  constexpr size_t kFewest = 12;
+  const PassObservation& any = epoch.begin()->second.second;
+  lockstep::internal::Digest order;
+  size_t samples = 0;
+  for (const auto& [shard, entry] : epoch) {
+    for (const int64_t index : entry.second.indices) order.add(index);
+    samples += entry.second.indices.size();
+  }
+  if (!any.shuffled || samples < kFewest || any.dataset_size.value_or(kFewest) < int64_t{kFewest})
+    return;
+  const auto last = std::exchange(last_order_, std::pair(any.epoch, order.value()));
+  if (!last || last->second != order.value() || last->first + 1 != any.epoch) return;
+  report(
+      "same_order", ranks_of(epoch),
+      fmt::format("Epochs {} and {}, from step {}, used the same order although shuffling is on. "
+                  "Give the sampler each epoch's number.",
+                  last->first, any.epoch, any.first_step));
+}
+
+void SampleCheck::report(const char* code, std::vector<int> ranks, std::string message) {
+  findings_.try_emplace(code, Finding{code, std::move(ranks), std::move(message)});
+}
+
+std::vector<Finding> SampleCheck::findings() const {
+  std::vector<Finding> all;
+  all.reserve(findings_.size());
+  for (const auto& [code, finding] : findings_) all.push_back(finding);
+  return all;
+}
+
+}  // namespace lockstep::test::internal

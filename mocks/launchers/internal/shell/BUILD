@@ -1,0 +1,27 @@
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
+
+lockstep_library(
+    name = "shell",
+    srcs = [
+        "arithmetic.cc",
+        "commands.cc",
+        "conditions.cc",
+        "control.cc",
+        "expansion.cc",
+        "filters.cc",
+        "syntax.cc",
+    ],
+    hdrs = glob(["*.h"]),
+    torch = False,
+    visibility = ["//mocks/launchers:__pkg__"],
+    deps = [
+        "//framework:text",
+        "//mocks/launchers:options",
+    ],
+)
+
+lockstep_test(
+    name = "shell_test",
+    torch = False,
+    deps = [":shell"],
+)

@@ -1,0 +1,175 @@
+"""Runs each speed measurement on both sides, and prints a table with the ratios and the targets."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BIN = Path("bazel-bin").absolute()
+LOCKSTEP = BIN / "tools/lockstep"
+PEERS = Path(__file__).absolute().with_name("peers")
+# Work, Lockstep, compared with, result, target, whether it is met.
+Row = tuple[str, str, str, str, str, bool]
+
+
+@dataclass
+class Run:
+    output: str
+    seconds: float
+    peak_mib: float
+
+
+def run(command: Sequence[str | Path], **variables: str) -> Run:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
+        began = time.perf_counter()
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        )
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        if status != 0:
+            errors.seek(0)
+            sys.exit(f"{command} failed:\n{output}{errors.read()}")
+        return Run(output, time.perf_counter() - began, usage.ru_maxrss / 1024)
+
+
+def last_json(result: Run) -> Any:
+    return json.loads([line for line in result.output.splitlines() if line.startswith("{")][-1])
+
+
+def peer(script: str, world: int, **variables: str) -> Run:
+    return run([sys.executable, "-B", PEERS / script, str(world)], **variables)
+
+
+def small_job(ranks: int, steps: int, gpus: bool = False, **more: Any) -> dict[str, Any]:
+    nodes, tasks = max(ranks // 8, 1), min(ranks, 8)
+    request = f"--nodes={nodes} --ntasks-per-node={tasks}" + f" --gres=gpu:{tasks}" * gpus
+    return {
+        "cluster": {"nodes": nodes, "gpus_per_node": tasks * gpus},
+        "launcher": {"kind": "slurm", "options": request},
+        "trainer": {"strategy": "ddp", "max_steps": steps},
+        "data": {"train": {"samples": 2 * ranks * min(steps, 20)}},
+    } | more
+
+
+def lockstep(command: str, scenario: dict[str, Any], *arguments: str) -> Run:
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(scenario, file)
+        file.flush()
+        return run([LOCKSTEP, command, file.name, *arguments])
+
+
+def benchmarks(program: str, pattern: str) -> list[dict[str, float]]:
+    """The medians of five interleaved repetitions, in the order of definition."""
+    flags = [f"filter={pattern}", "repetitions=5", "enable_random_interleaving", "format=json"]
+    output = run([BIN / program, *(f"--benchmark_{flag}" for flag in flags)]).output
+    medians = [x for x in json.loads(output)["benchmarks"] if x.get("aggregate_name") == "median"]
+    return sorted(medians, key=lambda x: (x["family_index"], x["per_family_instance_index"]))
+
+
+def faster(work: str, ours: float, name: str, theirs: float, unit: str, least: float) -> Row:
+    result, target = f"{theirs / ours:.2f} times as fast", f"at least {least}"
+    mine, other = f"{ours:.3g} {unit}", f"{name}, {theirs:.3g} {unit}"
+    return work, mine, other, result, target, theirs / ours >= least
+
+
+def costs(work: str, ours: float, name: str, base: float, unit: str, most: float) -> Row:
+    result, target = f"{ours / base:.2f} times", f"at most {most}"
+    mine, other = f"{ours:.3g} {unit}", f"{name}, {base:.3g} {unit}"
+    return work, mine, other, result, target, ours / base <= most
+
+
+def commands() -> Iterator[Row]:
+    def seconds(ranks: int) -> float:
+        return statistics.median(lockstep("run", small_job(ranks, 20)).seconds for _ in range(3))
+
+    theirs = peer("lightning_ddp.py", 8).seconds
+    yield faster("`lockstep run`, 8 ranks", seconds(8), "Lightning DDP", theirs, "s", 30)
+    theirs = last_json(peer("threaded_pg.py", 256))["run_s"]
+    name = "PyTorch's threaded group"
+    yield faster("`lockstep run`, 256 ranks", seconds(256), name, theirs, "s", 3)
+
+
+def steps() -> Iterator[Row]:
+    found = benchmarks("tools/benchmarks/trainer_benchmark", "bare_step|simulated_step")
+    bare, cpu, gpu, many = (x["real_time"] for x in found)
+    yield costs("A rank's step, 64 ranks", cpu, "A bare step", bare, "µs", 3)
+    yield costs("The same on virtual GPUs", gpu, "A bare step", bare, "µs", 4)
+    yield costs("A rank's step, 4,096 ranks", many, "64 ranks", cpu, "µs", 1.5)
+
+
+def scale() -> Iterator[Row]:
+    big = lockstep("run", small_job(16384, 3, gpus=True))
+    figures, fits = f"{big.seconds:.1f} s, {big.peak_mib:.0f} MiB", big.peak_mib < 4096
+    yield "16,384 GPUs, 3 steps", figures, "", "", "60 s, 4 GiB", fits and big.seconds < 60
+    stall = {"step": 1, "ranks": [511], "do": "stall", "duration": "1h"}
+    stuck = small_job(16384, 3, gpus=True, events=[stall], expect={"outcome": "deadlock"})
+    lines = len(lockstep("run", stuck).output.splitlines())
+    yield "A deadlock there", f"{lines} lines in all", "", "", "under 30", lines < 30
+    short, long = (lockstep("run", small_job(64, count)).peak_mib for count in (100, 1000))
+    yield costs("Memory, 1,000 steps of 64 ranks", long, "100 steps", short, "MiB", 1.02)
+
+
+def overheads() -> Iterator[Row]:
+    found = benchmarks("mocks/gpu/overhead_benchmark", "transformer")
+    cpu, gpu = (x["real_time"] for x in found)
+    yield costs("A transformer layer on a virtual GPU", gpu, "The CPU", cpu, "ms", 1.15)
+    (mlp,) = benchmarks("tools/benchmarks/trainer_benchmark", "mlp_step")
+    ours, by_hand = mlp["real_time"], mlp["real_time"] / mlp["over_by_hand"]
+    yield costs("The Trainer, MLP 784-256-10", ours, "A hand-written loop", by_hand, "µs", 1.05)
+
+
+def gloo() -> Iterator[Row]:
+    for model, work, least in (("small", "the small job", 1.5), ("large", "4M parameters", 1)):
+        ours, theirs = [], []
+        for _ in range(3):
+            ours.append(last_json(run([BIN / "tools/benchmarks/gloo_benchmark", model])))
+            theirs.append(last_json(peer("torch_ddp.py", 2, PEER_MODEL=model)))
+        mine, other = (statistics.median(x["us_per_step"] for x in xs) for xs in (ours, theirs))
+        name = "PyTorch DDP"
+        yield faster(f"A real Gloo step, {work}", mine / 1e3, name, other / 1e3, "ms", least)
+
+
+def pool() -> Iterator[Row]:
+    (task,) = benchmarks("tools/benchmarks/trainer_benchmark", "pool_task")
+    theirs = last_json(peer("warm_pool.py", 2))["mean_us_per_task"] / 1e3
+    yield faster("A pool task", task["real_time"] / 1e3, "A warm Python pool", theirs, "ms", 1.5)
+
+
+def explore() -> Iterator[Row]:
+    job = small_job(4, 8)
+    job["trainer"]["checkpoint"] = {"every_n_train_steps": 2}
+    rate = 1000 / lockstep("explore", job, "--seeds", "1000").seconds
+    yield "`explore`, 4 ranks of 8 steps", f"{rate:.0f} seeds a second", "", "", "100", rate >= 100
+
+
+def main() -> None:
+    parts: list[Callable[[], Iterator[Row]]]
+    parts = [commands, steps, scale, overheads, gloo, pool, explore]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(part.__name__ for part in parts))
+    chosen = parser.parse_args().parts
+    if unknown := set(chosen) - {part.__name__ for part in parts}:
+        parser.error(f"there is no part {unknown.pop()}")
+    print("| Work | Lockstep | Compared with | Result | Target | Met |\n" + "|---" * 6 + "|")
+    for part in parts:
+        for *cells, met in part() if part.__name__ in chosen or not chosen else ():
+            print("|", " | ".join([*cells, "yes" if met else "**no**"]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
