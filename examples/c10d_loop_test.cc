@@ -10,7 +10,7 @@ using ::testing::HasSubstr;
 
 enum class Mistake { kNone, kForgetsTheBias, kLogsOnRankZeroOnly };
 
-void train(c10d::ProcessGroup& group, torch::Device device, Mistake mistake) {
+void train_by_hand(c10d::ProcessGroup& group, torch::Device device, Mistake mistake) {
   torch::manual_seed(0);
   torch::nn::Linear model(4, 1);
   model->to(device);
@@ -39,7 +39,7 @@ void train(c10d::ProcessGroup& group, torch::Device device, Mistake mistake) {
 test::Report on_four_gpus(Mistake mistake) {
   return test::run_ranks({.world_size = 4, .backend = "nccl"},
                          [&](const lockstep::Communicator& ranks) {
-                           train(*ranks.process_group(), ranks.device(), mistake);
+                           train_by_hand(*ranks.process_group(), ranks.device(), mistake);
                          });
 }
 

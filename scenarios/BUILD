@@ -20,6 +20,7 @@ lockstep_library(
     deps = [
         "//framework:errors",
         "//framework:text",
+        "//mocks/launchers:invisible",
         "//third_party:yaml",
     ],
 )

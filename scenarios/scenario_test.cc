@@ -193,6 +193,10 @@ TEST(Reader, TakesFilesAsPeopleSaveThem) {
 
 TEST(Reader, NamesFileLineAndCause) {
   expect_refused("name: a\ncluster: {nodes: 1\nseed: 2", Says("a.yaml:3", "broken YAML"));
+  expect_refused("cluster:\n\tnodes: 1\n\tgpus_per_node: 2", Says("indented with a tab"));
+  expect_refused("name:\u00A0a\nseed: 1", Says("no-break space"));
+  expect_refused("name: a\rseed: 1\r", Says("carriage return"));
+  expect_refused("```yaml\nseed: 1\n```", Says("a.yaml:1", "Markdown fence"));
   expect_refused("name: a\ncluster:\n  gpus_per_nod: 2",
                  Says("a.yaml:3", "gpus_per_nod", "\"gpus_per_node\""));
   expect_refused("trainer:\n  strategy: {nme: ddp}", Says("a.yaml:2", "nme", "\"name\""));

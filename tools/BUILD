@@ -105,7 +105,6 @@ lockstep_test(
 lockstep_binary(
     name = "lockstep",
     srcs = ["main.cc"],
-    copts = ["-O0"],
     torch = False,
     visibility = ["//visibility:public"],
     deps = [

@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library", "lockstep_test")
+load("//tools/build:defs.bzl", "OPTIMIZE", "lockstep_binary", "lockstep_library", "lockstep_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -51,7 +51,7 @@ cc_library(
         "internal/gloo.h",
         "internal/nccl.h",
     ],
-    copts = select({
+    copts = OPTIMIZE + select({
         "//third_party:cuda": [
             "-DUSE_C10D_NCCL",
             "-MMD",  # Or Bazel would want the installed headers declared.

@@ -64,6 +64,7 @@ lockstep_test(
         "//testing:metric_checker",
         "//testing:pool",
         "//testing:run",
+        "//testing:support",
         "//testing/reference",
     ],
 )

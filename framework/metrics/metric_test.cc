@@ -6,6 +6,7 @@
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/metrics/metrics.h"
 #include "lockstep/framework/state/pickle.h"
+#include "lockstep/testing/internal/support.h"
 #include "lockstep/testing/matchers.h"
 #include "lockstep/testing/pool.h"
 
@@ -19,10 +20,6 @@ using ::testing::IsEmpty;
 std::vector<double> numbers(const at::Tensor& tensor) {
   const at::Tensor flat = tensor.to(at::kCPU, at::kDouble).flatten().contiguous();
   return {flat.data_ptr<double>(), flat.data_ptr<double>() + flat.numel()};
-}
-
-auto Refused(const std::string& text) {
-  return ::testing::ThrowsMessage<MetricError>(HasSubstr(text));
 }
 
 template <typename M>
@@ -177,11 +174,15 @@ TEST_P(TwoRanks, EachMisuseOfSyncHasItsOwnError) {
     Tracker metric = on(ranks, Tracker());
     metric.update(1);
     metric.sync();
-    EXPECT_THAT([&] { metric.sync(); }, Refused("Tracker cannot sync again while it is synced"));
-    EXPECT_THAT([&] { metric.forward(1); }, Refused("cannot run forward while it is synced"));
-    EXPECT_THAT([&] { metric.update(1); }, Refused("cannot update while it is synced"));
+    EXPECT_THAT([&] { metric.sync(); },
+                test::Refuses<MetricError>("Tracker cannot sync again while it is synced"));
+    EXPECT_THAT([&] { metric.forward(1); },
+                test::Refuses<MetricError>("cannot run forward while it is synced"));
+    EXPECT_THAT([&] { metric.update(1); },
+                test::Refuses<MetricError>("cannot update while it is synced"));
     metric.unsync();
-    EXPECT_THAT([&] { metric.unsync(); }, Refused("cannot unsync, since it is not synced"));
+    EXPECT_THAT([&] { metric.unsync(); },
+                test::Refuses<MetricError>("cannot unsync, since it is not synced"));
     EXPECT_THAT(numbers(metric.compute()), ElementsAre(2));
   });
 }
@@ -263,7 +264,8 @@ TEST_P(TwoRanks, StatesThatCannotBeCombinedFailAlikeOnEveryRank) {
   on_each([](const Communicator& ranks) {
     metrics::Cat metric = on(ranks, metrics::Cat());
     metric.update(torch::ones({1, 2 + ranks.rank()}, ranks.device()));
-    EXPECT_THAT([&] { metric.compute(); }, Refused("cannot combine shapes [1, 2] and [1, 3]"));
+    EXPECT_THAT([&] { metric.compute(); },
+                test::Refuses<MetricError>("cannot combine shapes [1, 2] and [1, 3]"));
     EXPECT_FALSE(metric.is_synced());
   });
 }
@@ -310,7 +312,7 @@ TEST(Metric, FollowsItsModuleBetweenDevicesButNotDtypes) {
         metric->update(3);
         const at::Tensor on_gpu = torch::tensor(4).to(ranks.device());
         EXPECT_THAT([&] { metric->update(on_gpu); },
-                    Refused("An input is on cuda:0, but the metric is on cpu"));
+                    test::Refuses<MetricError>("An input is on cuda:0, but the metric is on cpu"));
         model.to(at::kCUDA, at::kHalf);
         metric->update(on_gpu);
         EXPECT_EQ(metric->list_state("seen").front().device(), ranks.device());
@@ -369,9 +371,11 @@ TEST(Metric, KeepsNoGraphAndOutlivesInferenceMode) {
 TEST(Metric, ARefusedBatchLosesNothing) {
   metrics::Sum sum;
   sum.update(2);
-  EXPECT_THAT([&] { sum.forward(1, 2); }, Refused("Sum: Expected 1 input, but got 2."));
-  EXPECT_THAT([&] { sum.update(at::Tensor()); }, Refused("undefined"));
-  EXPECT_THAT([&] { sum.state("total"); }, Refused("Sum has no tensor state \"total\""));
+  EXPECT_THAT([&] { sum.forward(1, 2); },
+              test::Refuses<MetricError>("Sum: Expected 1 input, but got 2."));
+  EXPECT_THAT([&] { sum.update(at::Tensor()); }, test::Refuses<MetricError>("undefined"));
+  EXPECT_THAT([&] { sum.state("total"); },
+              test::Refuses<MetricError>("Sum has no tensor state \"total\""));
   EXPECT_THAT(numbers(sum.compute()), ElementsAre(2));
 }
 
@@ -429,8 +433,9 @@ TEST(MetricExpression, DoesArithmeticOnMetricsAndNumbers) {
 
 TEST(MetricCollection, NamesWhatItHasAndRefusesBadNames) {
   MetricCollection all{{"sum", metrics::Sum()}};
-  EXPECT_THAT([&] { all.at("mean"); }, Refused("no metric \"mean\", only [\"sum\"]"));
-  EXPECT_THAT([&] { all.add("sum", metrics::Sum()); }, Refused("\"sum\""));
+  EXPECT_THAT([&] { all.at("mean"); },
+              test::Refuses<MetricError>("no metric \"mean\", only [\"sum\"]"));
+  EXPECT_THAT([&] { all.add("sum", metrics::Sum()); }, test::Refuses<MetricError>("\"sum\""));
   all.persistent();
   EXPECT_THAT(all.state_dict().keys(), ElementsAre("sum.sum"));
 }

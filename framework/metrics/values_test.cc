@@ -7,6 +7,7 @@
 
 #include "lockstep/framework/metrics/metrics.h"
 #include "lockstep/mocks/gpu/virtual_gpus.h"
+#include "lockstep/testing/internal/support.h"
 #include "lockstep/testing/matchers.h"
 #include "lockstep/testing/metric_checker.h"
 #include "lockstep/testing/ranks.h"
@@ -14,7 +15,6 @@
 namespace lockstep::metrics {
 namespace {
 
-using ::testing::HasSubstr;
 using ::testing::IsNan;
 using Columns = std::vector<at::Tensor>;
 
@@ -22,10 +22,6 @@ template <typename M>
 double value_of(M metric, const at::Tensor& preds, const at::Tensor& target) {
   metric.update(preds, target);
   return metric.compute().template item<double>();
-}
-
-auto Refused(const std::string& text) {
-  return ::testing::ThrowsMessage<MetricError>(HasSubstr(text));
 }
 
 void expect_on_any_split(const Metric& metric, const Columns& data,
@@ -132,7 +128,7 @@ TEST(Ranking, ARankThatNeverUpdatedAddsNoRowsAndIfNoneDidAllSaySo) {
     Auroc metric;
     metric.to(ranks.device());
     metric.set_communicator(ranks);
-    EXPECT_THAT([&] { metric.compute(); }, Refused("Auroc has no samples"));
+    EXPECT_THAT([&] { metric.compute(); }, test::Refuses<MetricError>("Auroc has no samples"));
     if (ranks.rank() == 0) {
       metric.update(torch::tensor({0.1, 0.4, 0.35, 0.8}).to(ranks.device()),
                     torch::tensor({0, 0, 1, 1}).to(ranks.device()));
@@ -219,26 +215,35 @@ TEST(BadInput, IsNamedAndChangesNothing) {
     return [&accuracy, preds, target] { accuracy.update(preds, target); };
   };
   EXPECT_THAT(update(torch::eye(3), torch::tensor({1, 7, 0})),
-              Refused("Accuracy: target holds 7, but must hold whole numbers from 0 to 2."));
-  EXPECT_THAT(update(torch::tensor({1, -100}), torch::tensor({0, 0})), Refused("preds holds -100"));
+              test::Refuses<MetricError>(
+                  "Accuracy: target holds 7, but must hold whole numbers from 0 to 2."));
+  EXPECT_THAT(update(torch::tensor({1, -100}), torch::tensor({0, 0})),
+              test::Refuses<MetricError>("preds holds -100"));
   EXPECT_THAT(update(torch::eye(4), torch::arange(4)),
-              Refused("but got preds float32[4, 4] and target int64[4]"));
-  EXPECT_THAT(update(torch::eye(3), torch::ones({3})), Refused("integer classes"));
+              test::Refuses<MetricError>("but got preds float32[4, 4] and target int64[4]"));
+  EXPECT_THAT(update(torch::eye(3), torch::ones({3})),
+              test::Refuses<MetricError>("integer classes"));
   EXPECT_EQ(accuracy.compute().item<double>(), 1);
 
   const at::Tensor two = torch::ones({2});
-  EXPECT_THAT([&] { Accuracy().update(torch::eye(2), two); }, Refused("neither num_classes"));
-  EXPECT_THAT([&] { Accuracy().update(two, two / 2); }, Refused("target holds 0.5"));
-  EXPECT_THAT([&] { Accuracy().update(two, two * std::nan("")); }, Refused("target holds nan"));
+  EXPECT_THAT([&] { Accuracy().update(torch::eye(2), two); },
+              test::Refuses<MetricError>("neither num_classes"));
+  EXPECT_THAT([&] { Accuracy().update(two, two / 2); },
+              test::Refuses<MetricError>("target holds 0.5"));
+  EXPECT_THAT([&] { Accuracy().update(two, two * std::nan("")); },
+              test::Refuses<MetricError>("target holds nan"));
   EXPECT_THAT([&] { Recall({.num_labels = 3}).update(torch::eye(2), torch::eye(2)); },
-              Refused("equal shapes [N, 3, ...]"));
-  EXPECT_THAT([&] { Auroc().update(two.to(at::kLong), two); }, Refused("floating-point scores"));
+              test::Refuses<MetricError>("equal shapes [N, 3, ...]"));
+  EXPECT_THAT([&] { Auroc().update(two.to(at::kLong), two); },
+              test::Refuses<MetricError>("floating-point scores"));
   EXPECT_THAT([&] { MeanSquaredError().update(two.unsqueeze(1), two); },
-              Refused("preds [2, 1] and target [2]"));
-  EXPECT_THAT([&] { R2Score().update(torch::eye(2), torch::eye(2)); }, Refused("got [2, 2]"));
-  EXPECT_THAT([&] { Mean().update(two, torch::ones({3})); }, Refused("Weights of shape [3]"));
+              test::Refuses<MetricError>("preds [2, 1] and target [2]"));
+  EXPECT_THAT([&] { R2Score().update(torch::eye(2), torch::eye(2)); },
+              test::Refuses<MetricError>("got [2, 2]"));
+  EXPECT_THAT([&] { Mean().update(two, torch::ones({3})); },
+              test::Refuses<MetricError>("Weights of shape [3]"));
   EXPECT_THAT([&] { Perplexity().update(torch::eye(2), torch::tensor({0, 2})); },
-              Refused("target holds 2"));
+              test::Refuses<MetricError>("target holds 2"));
 }
 
 TEST(BadOptions, AreRefused) {

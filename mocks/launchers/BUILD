@@ -106,6 +106,7 @@ lockstep_library(
     torch = False,
     visibility = ["//visibility:private"],
     deps = [
+        ":invisible",
         ":mpirun",
         ":slurm",
         ":torchrun",
@@ -119,10 +120,20 @@ lockstep_library(
     hdrs = ["job_file.h"],
     torch = False,
     deps = [
+        ":invisible",
         ":kubeflow",
         ":launch",
         ":tracer",
     ],
+)
+
+lockstep_library(
+    name = "invisible",
+    srcs = ["internal/invisible.cc"],
+    hdrs = ["internal/invisible.h"],
+    torch = False,
+    visibility = ["//scenarios:__pkg__"],
+    deps = ["//framework:text"],
 )
 
 lockstep_library(
@@ -141,6 +152,14 @@ lockstep_library(
     ],
 )
 
+lockstep_library(
+    name = "replaced",
+    testonly = True,
+    hdrs = ["internal/replaced.h"],
+    torch = False,
+    visibility = ["//visibility:private"],
+)
+
 lockstep_test(
     name = "launchers_test",
     srcs = [
@@ -154,6 +173,7 @@ lockstep_test(
         ":fake_machine",
         ":job_file",
         ":launcher",
+        ":replaced",
         "//framework/plan:resolve",
         "//mocks/gpu:visible_devices",
         "//testing/reference",

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "lockstep/framework/internal/text.h"
+#include "lockstep/mocks/launchers/internal/invisible.h"
 #include "lockstep/mocks/launchers/internal/manifest.h"
 #include "lockstep/mocks/launchers/internal/programs.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
@@ -194,17 +195,6 @@ JobFile read_pytorch_job(const std::string& text, const JobFileOptions& settings
   return job;
 }
 
-/// Names what an editor does not show, on a line that was refused.
-const char* invisible_cause(std::string_view text, int line, JobKind kind) {
-  const auto lines = lockstep::internal::split(text, '\n');
-  if (line < 1 || line > std::ssize(lines)) return "";
-  const std::string_view shown = lines[line - 1];
-  if (shown.find(kNoBreakSpace) != std::string_view::npos)
-    return " The line holds a no-break space: retype its blanks.";
-  const bool tab = shown.find('\t') < shown.find_first_not_of(" \t");
-  return tab && kind == JobKind::kPyTorchJob ? " The line is indented with a tab: use spaces." : "";
-}
-
 }  // namespace
 
 JobFile parse_job_file(const std::string& text, const std::string& file_name,
@@ -226,7 +216,8 @@ JobFile parse_job_file(const std::string& text, const std::string& file_name,
   } catch (const MisconfigurationError& error) {
     const auto* refusal = dynamic_cast<const Refusal*>(&error);
     const int line = refusal != nullptr ? refusal->line() : 0;
-    throw JobFileError(remarks.locate(line, error.what()) + invisible_cause(text, line, kind),
+    throw JobFileError(remarks.locate(line, error.what()) +
+                           invisible_cause(text, line, kind == JobKind::kPyTorchJob),
                        remarks.warnings());
   }
 }

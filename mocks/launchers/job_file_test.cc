@@ -7,6 +7,7 @@
 #include <gmock/gmock.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/mocks/launchers/internal/replaced.h"
 
 namespace lockstep::test {
 namespace {
@@ -27,13 +28,6 @@ std::string text_of(const std::string& name) {
 
 JobFile read(const std::string& name) {
   return parse_job_file(text_of(name), name, {.job_id = 120089});
-}
-
-std::string replaced(std::string text, const std::string& from, const std::string& to) {
-  for (size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size()) {
-    text.replace(at, from.size(), to);
-  }
-  return text;
 }
 
 std::string refusal(const std::string& text, const std::string& name) {

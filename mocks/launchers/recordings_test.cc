@@ -7,6 +7,7 @@
 #include <gmock/gmock.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/mocks/launchers/internal/replaced.h"
 #include "lockstep/mocks/launchers/job_file.h"
 #include "lockstep/mocks/launchers/launcher.h"
 #include "lockstep/testing/reference/reference.h"
@@ -22,13 +23,6 @@ Cluster recorded_cluster() {
   Cluster cluster;
   for (int i = 1; i <= 4; ++i) cluster.nodes.push_back({fmt::format("gpu-0{}", i), 4, 16});
   return cluster;
-}
-
-std::string replaced(std::string text, const std::string& from, const std::string& to) {
-  for (size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size()) {
-    text.replace(at, from.size(), to);
-  }
-  return text;
 }
 
 /// Every variable that differs, but for those that `ignored` accepts.

@@ -12,6 +12,7 @@
 #include <yaml-cpp/yaml.h>
 
 #include "lockstep/framework/internal/text.h"
+#include "lockstep/mocks/launchers/internal/invisible.h"
 #include "lockstep/scenarios/internal/units.h"
 #include "lockstep/scenarios/scenario_error.h"
 
@@ -119,7 +120,7 @@ std::optional<Json> parse_scalar(const YAML::Node& node, const Json& schema) {
     return schema["format"] == "size" ? found(parse_bytes(text)) : found(parse_seconds(text));
   }
   if (schema.contains("enum")) {
-    const Json word = lower_case(trim(text));
+    Json word = lower_case(trim(text));
     if (std::ranges::count(schema["enum"], word) == 0) return std::nullopt;
     return word;
   }
@@ -291,7 +292,9 @@ std::vector<YAML::Node> load(const std::string& text, const std::string& file) {
     throw ScenarioError(file, error.mark.line + 1,
                         fmt::format("lists and maps nest more than {} deep.", error.depth()));
   } catch (const YAML::Exception& error) {
-    throw ScenarioError(file, error.mark.line + 1, "broken YAML: " + error.msg + ".");
+    const int line = error.mark.line + 1;
+    const char* hidden = launchers::invisible_cause(text, line, /*is_yaml=*/true);
+    throw ScenarioError(file, line, fmt::format("broken YAML: {}.{}", error.msg, hidden));
   }
 }
 

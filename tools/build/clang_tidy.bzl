@@ -1,4 +1,8 @@
-"""Runs clang-tidy on each source file as a cached build action: bazel build --config=tidy //..."""
+"""Runs clang-tidy on each target as a cached build action: bazel build --config=tidy //...
+
+A target's sources are read as one unit, since clang-tidy spends ten seconds on LibTorch's headers
+for each. So two of them cannot define the same name in an unnamed namespace.
+"""
 
 load(":compile.bzl", "compile_command")
 
@@ -17,26 +21,26 @@ def _clang_tidy_impl(target, ctx):
         system_include_directories = context.system_includes,
         preprocessor_defines = depset(ctx.rule.attr.local_defines, transitive = [context.defines]),
     )
-    stamps = []
-    for source in [each for each in ctx.rule.files.srcs if each.extension == "cc"]:
-        stamp = ctx.actions.declare_file("%s.%s.tidy" % (ctx.label.name, source.basename))
-        ctx.actions.run_shell(
-            command = 'stamp=$1; shift; "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
-            arguments = [
-                stamp.path,
-                ctx.var["lockstep_environment"] + "/bin/clang-tidy",
-                "--quiet",
-                "--config-file=" + ctx.file._config.path,
-                source.path,
-                "--",
-            ] + command.arguments,
-            inputs = depset([source, ctx.file._config], transitive = [context.headers]),
-            outputs = [stamp],
-            mnemonic = "ClangTidy",
-            progress_message = "Linting " + source.short_path,
-        )
-        stamps.append(stamp)
-    return [OutputGroupInfo(clang_tidy = depset(stamps))]
+    sources = [each for each in ctx.rule.files.srcs if each.extension == "cc"]
+    if not sources:
+        return []
+    stamp = ctx.actions.declare_file(ctx.label.name + ".tidy")
+    ctx.actions.run_shell(
+        command = 'stamp=$1; shift; "$@" >"$stamp" 2>&1 || { cat "$stamp"; exit 1; }',
+        arguments = [
+            stamp.path,
+            ctx.var["lockstep_environment"] + "/bin/clang-tidy",
+            "--quiet",
+            "--config-file=" + ctx.file._config.path,
+            sources[-1].path,
+            "--",
+        ] + command.arguments + ["--include=" + each.path for each in sources[:-1]],
+        inputs = depset(sources + [ctx.file._config], transitive = [context.headers]),
+        outputs = [stamp],
+        mnemonic = "ClangTidy",
+        progress_message = "Linting %{label}",
+    )
+    return [OutputGroupInfo(clang_tidy = depset([stamp]))]
 
 clang_tidy = aspect(
     implementation = _clang_tidy_impl,

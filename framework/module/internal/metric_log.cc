@@ -11,7 +11,7 @@
 namespace lockstep::internal {
 namespace {
 
-constexpr std::string_view kPurpose = "logged metrics";
+constexpr std::string_view kMetricsPurpose = "logged metrics";
 
 // By path, so that a metric comes before those that are registered in it.
 using Metrics = std::map<std::string, std::shared_ptr<Accumulator>>;
@@ -126,10 +126,10 @@ void MetricLog::agree_on_what_is_due(bool evaluating, const Communicator& ranks)
     due.push_back(encode(place, entry));
     signature += fmt::format("{:?}{:?}{:?}", place.name, place.key_suffix, entry.path);
   }
-  if (ranks.all_equal(signature, kPurpose)) return;
+  if (ranks.all_equal(signature, kMetricsPurpose)) return;
   State own;
   own.set("due", due);
-  for (const c10::IValue& theirs : ranks.all_gather_values(own.value(), kPurpose)) {
+  for (const c10::IValue& theirs : ranks.all_gather_values(own.value(), kMetricsPurpose)) {
     for (const State& encoded : State(theirs).get_list<State>("due")) adopt(encoded);
   }
 }

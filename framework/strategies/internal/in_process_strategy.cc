@@ -137,8 +137,9 @@ at::Tensor InProcessStrategy::training_step(const Batch& batch, int64_t index) {
 void InProcessStrategy::backward(const at::Tensor& loss, const BackwardOptions& options,
                                  CallSite site) {
   if (replicas_.empty() || !loss.defined() || !loss.requires_grad()) {
-    return communicator().process_group() ? DdpStrategy::backward(loss, options, site)
-                                          : Strategy::backward(loss, options, site);
+    if (communicator().process_group()) return DdpStrategy::backward(loss, options, site);
+    // NOLINTNEXTLINE(bugprone-parent-virtual-call): alone, there is nothing to reduce.
+    return Strategy::backward(loss, options, site);
   }
   loss.backward({}, options.retain_graph);
   const std::vector<at::Tensor> parameters = module().parameters();

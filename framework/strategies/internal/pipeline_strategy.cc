@@ -19,7 +19,7 @@ namespace lockstep::internal {
 namespace {
 
 constexpr std::string_view kActivations = "pipeline activations";
-constexpr std::string_view kGradients = "pipeline gradients";
+constexpr std::string_view kPipelineGradients = "pipeline gradients";
 
 template <typename... Arguments>
 [[noreturn]] void refuse(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
@@ -242,14 +242,15 @@ void PipelineStrategy::run_backward(const Pass& pass, bool retain_graph) {
     const at::Tensor& output = pass.outputs[i];
     at::Tensor gradient = whole;
     if (stage() < last_stage()) {
-      gradient = pipe_.receive(stage() + 1, kGradients, site_);
+      gradient = pipe_.receive(stage() + 1, kPipelineGradients, site_);
     } else if (pass.outputs.size() > 1) {
       end -= output.size(0);
       gradient = whole.narrow(0, end, output.size(0));
     }
     if (gradient.defined() && output.requires_grad()) output.backward(gradient, retain_graph);
     if (stage() == 0) continue;
-    pipe_.send(std::exchange(pass.inputs[i].mutable_grad(), {}), stage() - 1, kGradients, site_);
+    pipe_.send(std::exchange(pass.inputs[i].mutable_grad(), {}), stage() - 1, kPipelineGradients,
+               site_);
   }
 }
 

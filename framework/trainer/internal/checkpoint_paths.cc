@@ -14,7 +14,7 @@ namespace {
 using Path = std::filesystem::path;
 
 constexpr std::string_view kSnapshotPrefix = "hpc_ckpt_";
-constexpr std::string_view kPurpose = "which checkpoint";
+constexpr std::string_view kPathPurpose = "which checkpoint";
 
 /// The checkpoint with the most steps among those that it has been shown.
 struct Newest {
@@ -83,8 +83,8 @@ Path newest_of_all(const RunningJob& job) {
 
 Path as_rank_zero_finds(const RunningJob& job, const std::function<Path()>& find) {
   Path path;
-  on_rank_zero(job.communicator(), kPurpose, {}, [&] { path = find(); });
-  return job.communicator().broadcast_text(path.string(), 0, kPurpose);
+  on_rank_zero(job.communicator(), kPathPurpose, {}, [&] { path = find(); });
+  return job.communicator().broadcast_text(path.string(), 0, kPathPurpose);
 }
 
 }  // namespace

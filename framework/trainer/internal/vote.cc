@@ -8,7 +8,7 @@ namespace lockstep::internal {
 namespace {
 
 constexpr std::array kSignals{SIGUSR1, SIGTERM};
-constexpr std::string_view kPurpose = "whether to stop";
+constexpr std::string_view kVotePurpose = "whether to stop";
 
 }  // namespace
 
@@ -39,7 +39,7 @@ void Vote::post() {
   const std::span wishes(ballot_.data_ptr<int>(), 2);
   wishes[0] = wants_stop_ ? 1 : 0;
   wishes[1] = own_signal();
-  under_way_ = start_maximum(ballot_, kPurpose);
+  under_way_ = start_maximum(ballot_, kVotePurpose);
 }
 
 void Vote::collect() {
@@ -54,7 +54,7 @@ void Vote::collect() {
 void Vote::agree() {
   const std::vector<double> result =
       ranks_.reduce_numbers({wants_stop_ ? 1.0 : 0.0, static_cast<double>(own_signal())},
-                            Communicator::Op::MAX, kPurpose);
+                            Communicator::Op::MAX, kVotePurpose);
   stop_ = result[0] != 0;
   signal_ = static_cast<int>(result[1]);
 }

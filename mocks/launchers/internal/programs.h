@@ -11,9 +11,6 @@
 
 namespace lockstep::test::launchers {
 
-/// Pasted from web pages. It looks like a blank, but separates no words.
-inline constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
-
 std::string_view base_name(std::string_view path);
 
 /// Housekeeping that starts no training, such as module, cd and mkdir.

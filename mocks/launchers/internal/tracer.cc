@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "lockstep/framework/cluster/host_list.h"
+#include "lockstep/mocks/launchers/internal/invisible.h"
 #include "lockstep/mocks/launchers/internal/mpirun.h"
 #include "lockstep/mocks/launchers/internal/process.h"
 #include "lockstep/mocks/launchers/internal/programs.h"

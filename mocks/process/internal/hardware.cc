@@ -39,9 +39,9 @@ void claim_real_gpus(Process& process) {
   // CUDA reads the variable once. After that the program sees its launcher's value again.
   const std::optional<std::string> own = current_host().env(kVisibleDevices);
   ::setenv(kVisibleDevices, fmt::format("{}", fmt::join(names, ",")).c_str(), /*overwrite=*/1);
-  const size_t found = torch::cuda::device_count();
+  const c10::DeviceIndex found = torch::cuda::device_count();
   own ? ::setenv(kVisibleDevices, own->c_str(), /*overwrite=*/1) : ::unsetenv(kVisibleDevices);
-  if (found != names.size()) {
+  if (found != std::ssize(names)) {
     throw MisconfigurationError(
         fmt::format("CUDA shows this process {} GPUs instead of {}. A process that has used CUDA "
                     "cannot start a run in gpu mode: use CUDA only inside the run.",
@@ -54,7 +54,8 @@ void claim_real_gpus(Process& process) {
 void note_real_gpus(Process& process) {
   ProcessRecord& record = process.record;
   int64_t held = 0;
-  for (c10::DeviceIndex gpu = 0; gpu < process.gpus().device_count(); ++gpu) {
+  const auto count = static_cast<c10::DeviceIndex>(process.gpus().device_count());
+  for (c10::DeviceIndex gpu = 0; gpu < count; ++gpu) {
     if (gpu >= torch::cuda::device_count() || !at::detail::getCUDAHooks().hasPrimaryContext(gpu)) {
       continue;
     }

@@ -13,7 +13,7 @@ namespace lockstep::test::launchers {
 namespace {
 
 using lockstep::internal::parse_integer;
-constexpr size_t kNone = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
 /// The longest value in which a pattern is sought, since the search is cubic.
 constexpr size_t kMaxSearched = 512;
@@ -51,7 +51,7 @@ std::string replace(const std::string& value, const std::string& pattern, const 
 /// {0..3}
 std::optional<std::pair<int, int>> brace_range(std::string_view word) {
   const size_t dots = word.find("..");
-  if (!word.starts_with('{') || !word.ends_with('}') || dots == kNone) return std::nullopt;
+  if (!word.starts_with('{') || !word.ends_with('}') || dots == kNotFound) return std::nullopt;
   const auto first = parse_integer(word.substr(1, dots - 1));
   const auto last = parse_integer(word.substr(dots + 2, word.size() - dots - 3));
   if (!first || !last || *first > *last) return std::nullopt;
@@ -121,7 +121,7 @@ std::string Expander::text(std::string_view word) {
 
 std::string Expander::arithmetic(std::string_view expression) {
   const std::string expanded = text(expression);
-  if (expanded.find("RANDOM") != kNone) scope_.set("RANDOM", look_up("RANDOM"));
+  if (expanded.find("RANDOM") != kNotFound) scope_.set("RANDOM", look_up("RANDOM"));
   return evaluate_arithmetic(expanded, scope_);
 }
 
@@ -137,7 +137,7 @@ void Expander::expand(std::string_view word, bool quoted, Fields& fields) {
     end = c == '(' || (quoted && c == '\'') ? at + 1 : end_of_construct(word, at, line_);
     const std::string_view piece = word.substr(at, end - at);
     if (c == '\\' && piece.size() == 2) {
-      const bool escapes = !quoted || std::string_view("$`\"\\").find(piece[1]) != kNone;
+      const bool escapes = !quoted || std::string_view("$`\"\\").find(piece[1]) != kNotFound;
       if (piece[1] != '\n') fields.add(escapes ? piece.substr(1) : piece);
     } else if (c == '"') {
       if (piece.size() == 2) fields.add("");
@@ -166,7 +166,7 @@ size_t Expander::expand_dollar(std::string_view word, size_t at, bool quoted, Fi
   } else if (const size_t length = name_length(rest)) {
     end += length;
     items = parameter(rest.substr(0, length));
-  } else if (!rest.empty() && std::string_view("0123456789@*#?$!").find(rest[0]) != kNone) {
+  } else if (!rest.empty() && std::string_view("0123456789@*#?$!").find(rest[0]) != kNotFound) {
     ++end;
     items = parameter(rest.substr(0, 1));
   } else if (quoted || !rest.starts_with('\'')) {
@@ -206,7 +206,7 @@ std::vector<std::string> Expander::parameter(std::string_view inside) {
   budget_.spend(30 * std::ssize(items), line_);
   const bool in_doubt = std::ranges::any_of(items, has_unknown);
   bool all = name == "@" || name == "*";
-  if (const size_t close = operation.find(']'); operation.starts_with('[') && close != kNone) {
+  if (const size_t close = operation.find(']'); operation.starts_with('[') && close != kNotFound) {
     const std::string_view subscript = operation.substr(1, close - 1);
     operation.remove_prefix(close + 1);
     all = subscript == "@" || subscript == "*";
@@ -230,7 +230,7 @@ std::vector<std::string> Expander::parameter(std::string_view inside) {
 
   const bool colon = operation.starts_with(':');
   const std::string_view test = operation.substr(colon ? 1 : 0);
-  if (!test.empty() && std::string_view("-=+?").find(test.front()) != kNone) {
+  if (!test.empty() && std::string_view("-=+?").find(test.front()) != kNotFound) {
     const bool is_set = colon ? !with_unset_as_empty(value).empty() : !items.empty();
     if (test.front() == '+') return {is_set ? text(test.substr(1)) : ""};
     if (is_set) return items;
@@ -268,18 +268,18 @@ std::string Expander::edit(const std::string& value, std::string_view operation,
     return part ? std::string(value.begin() + part->first, value.begin() + part->second)
                 : unknown(origin);
   }
-  if (value.size() > kMaxSearched || std::string_view("#%/").find(kind) == kNone)
+  if (value.size() > kMaxSearched || std::string_view("#%/").find(kind) == kNotFound)
     return unknown(origin);
 
   const bool doubled = operation.size() > 1 && operation[1] == kind;
   operation.remove_prefix(doubled ? 2 : 1);
-  const size_t slash = kind == '/' ? operation.find('/') : kNone;
+  const size_t slash = kind == '/' ? operation.find('/') : kNotFound;
   const std::string pattern = text(operation.substr(0, slash));
   if (doubt(pattern) || pattern.size() > kMaxSearched) return unknown(origin);
   const int64_t searches = std::ssize(value) * (kind == '/' ? std::ssize(value) : 1);
   budget_.spend(searches * (10 + std::ssize(pattern)), line_);
   if (kind != '/') return strip(value, pattern, kind == '#', doubled);
-  const std::string by = slash == kNone ? "" : text(operation.substr(slash + 1));
+  const std::string by = slash == kNotFound ? "" : text(operation.substr(slash + 1));
   budget_.spend(std::ssize(by) * std::ssize(value), line_);
   return replace(value, pattern, by, doubled);
 }
