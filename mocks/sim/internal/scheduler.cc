@@ -1,9 +1,11 @@
 #include "lockstep/mocks/sim/internal/scheduler.h"
 
 #include <pthread.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <ctime>
 #include <system_error>
@@ -19,6 +21,16 @@ namespace {
 
 thread_local Task* thread_task = nullptr;
 std::atomic<Scheduler*> active_scheduler = nullptr;
+
+// Newer Linux kernels size a process's table of sleeping threads by its cores, so each hand-off
+// would search a share of all ranks. Older ones refuse the request, which does no harm.
+void make_room_for_sleepers(size_t threads) {
+  constexpr int kFutexHash = 78;  // PR_FUTEX_HASH
+  constexpr size_t kSetSlots = 1;
+  if (threads >= 1024 && std::has_single_bit(threads)) {
+    ::prctl(kFutexHash, kSetSlots, threads, size_t{0}, size_t{0});
+  }
+}
 
 }  // namespace
 
@@ -55,6 +67,7 @@ Task* Scheduler::current() { return thread_task; }
 void Scheduler::add(Task& task) {
   task.id_ = tasks_.size();
   tasks_.push_back(&task);
+  make_room_for_sleepers(tasks_.size());
   make_runnable(task);
 }
 
