@@ -32,6 +32,16 @@ void make_room_for_sleepers(size_t threads) {
   }
 }
 
+// The kernel would wake a thread on an idle core, whose caches are cold: a small step then takes
+// half as long again. The thread lifts this once awake, so that the kernel can still balance its
+// load, and no thread or process that a rank starts inherits it.
+void wake_on_this_core(pthread_t thread) {
+  cpu_set_t here;
+  CPU_ZERO(&here);
+  CPU_SET(::sched_getcpu(), &here);
+  ::pthread_setaffinity_np(thread, sizeof here, &here);
+}
+
 }  // namespace
 
 void Semaphore::acquire() {
@@ -54,6 +64,7 @@ Scheduler::Scheduler(uint64_t seed, std::chrono::milliseconds watchdog)
   if (!active_scheduler.compare_exchange_strong(none, this)) {
     throw Error("A simulation is running already. A process can run one at a time.");
   }
+  ::sched_getaffinity(0, sizeof cores_, &cores_);
   previous_terminate_ = std::set_terminate(&Scheduler::on_terminate);
 }
 
@@ -222,7 +233,14 @@ void Scheduler::hand_to(Task* next) {
     }
   }
   holder_ = next;
+  if (next != nullptr && CPU_COUNT(&cores_) > 1) wake_on_this_core(next->native_thread_);
   (next != nullptr ? next->turn_ : owners_turn_).release();
+}
+
+void Scheduler::take_turn(Task& self) {
+  self.turn_.acquire();
+  if (CPU_COUNT(&cores_) > 1) ::sched_setaffinity(0, sizeof cores_, &cores_);
+  self.on_enter();
 }
 
 void Scheduler::pass_baton(Task& self) {
@@ -239,14 +257,12 @@ void Scheduler::pass_baton(Task& self) {
   self.on_leave();
   hand_to(next);
   if (done) return;
-  self.turn_.acquire();
-  self.on_enter();
+  take_turn(self);
 }
 
 void Scheduler::run_thread(Task& self) {
   thread_task = &self;
-  self.turn_.acquire();
-  self.on_enter();
+  take_turn(self);
   note_progress();
   try {
     const Freezer::Exemption none(false);

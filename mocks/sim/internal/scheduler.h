@@ -4,6 +4,7 @@
 // therefore needs no lock, and a state in which none can run is known the moment it arises.
 #pragma once
 
+#include <sched.h>
 #include <semaphore.h>
 
 #include <atomic>
@@ -126,6 +127,7 @@ class Scheduler {
   void release_what_is_due();
   Task* pick();
   void hand_to(Task* next);
+  void take_turn(Task& self);
   void pass_baton(Task& self);
   void run_thread(Task& self);
   void stop_stuck_task();
@@ -145,6 +147,7 @@ class Scheduler {
   lockstep::internal::Digest trace_;
   std::function<void()> when_idle_;
 
+  cpu_set_t cores_{};  ///< Where the owner may run.
   Semaphore owners_turn_;
   std::atomic<Task*> holder_ = nullptr;
   std::atomic<uint64_t> progress_ = 0;
