@@ -1,5 +1,7 @@
 #include "lockstep/framework/host/internal/gloo.h"
 
+#include <sched.h>
+
 #include <csignal>
 #include <sstream>
 
@@ -7,6 +9,45 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 namespace lockstep::internal {
+namespace {
+
+// Gloo's event thread spins on a connection's lock. If its waking preempts the sender that holds
+// the lock, it spins for a whole time slice. Threads that start in this scope preempt no other.
+class PoliteThreads {
+ public:
+  PoliteThreads() : changed_(::sched_getscheduler(0) == SCHED_OTHER && set_policy(SCHED_BATCH)) {}
+  PoliteThreads(const PoliteThreads&) = delete;
+  PoliteThreads& operator=(const PoliteThreads&) = delete;
+  ~PoliteThreads() {
+    if (changed_) set_policy(SCHED_OTHER);
+  }
+
+ private:
+  static bool set_policy(int policy) {
+    const sched_param none{};
+    return ::sched_setscheduler(0, policy, &none) == 0;
+  }
+
+  bool changed_;
+};
+
+using Gloo = c10d::ProcessGroupGloo;
+
+auto make_devices(const BackendOptions& options) {
+  const PoliteThreads polite;
+  decltype(Gloo::Options::devices) devices;
+  std::istringstream interfaces(options.interface.value_or(""));
+  for (std::string each; std::getline(interfaces, each, ',');) {
+    devices.push_back(Gloo::createDeviceForInterface(each));
+  }
+  if (devices.empty()) {
+    devices.push_back(options.loopback_only ? Gloo::createDeviceForHostname("127.0.0.1")
+                                            : Gloo::createDefaultDevice());
+  }
+  return devices;
+}
+
+}  // namespace
 
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const BackendOptions& options) {
   // Gloo writes to a dead peer's socket, which would kill this rank without a word on the cause.
@@ -14,16 +55,8 @@ c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const BackendOptions& option
   ::sigaction(SIGPIPE, nullptr, &on_broken_pipe);
   if (on_broken_pipe.sa_handler == SIG_DFL) std::signal(SIGPIPE, SIG_IGN);
 
-  using Gloo = c10d::ProcessGroupGloo;
   auto settings = Gloo::Options::create(options.timeout);
-  std::istringstream interfaces(options.interface.value_or(""));
-  for (std::string each; std::getline(interfaces, each, ',');) {
-    settings->devices.push_back(Gloo::createDeviceForInterface(each));
-  }
-  if (settings->devices.empty()) {
-    settings->devices.push_back(options.loopback_only ? Gloo::createDeviceForHostname("127.0.0.1")
-                                                      : Gloo::createDefaultDevice());
-  }
+  settings->devices = make_devices(options);
   return c10::make_intrusive<Gloo>(options.store, options.rank, options.size, settings);
 }
 
