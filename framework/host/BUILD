@@ -25,6 +25,14 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "thrown",
+    srcs = ["internal/thrown.cc"],
+    hdrs = ["internal/thrown.h"],
+    visibility = ["//:__subpackages__"],
+    deps = ["//framework:errors"],
+)
+
+lockstep_library(
     name = "children",
     srcs = ["internal/children.cc"],
     hdrs = ["internal/children.h"],
@@ -77,7 +85,6 @@ lockstep_library(
         "internal/gloo.cc",
         "internal/group_options.cc",
         "internal/network.cc",
-        "internal/spawn_messages.cc",
         "internal/whereabouts.cc",
         "internal/workers.cc",
         "process_group.cc",
@@ -102,6 +109,7 @@ lockstep_library(
         ":gloo_declarations",
         ":machine",
         ":nccl",
+        ":thrown",
         "//framework:text",
         "//framework/collectives:label",
     ],

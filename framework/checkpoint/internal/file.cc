@@ -4,7 +4,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
-#include "lockstep/framework/host/internal/spawn_messages.h"
+#include "lockstep/framework/host/internal/thrown.h"
 #include "lockstep/framework/state/pickle.h"
 
 namespace lockstep::internal {
@@ -35,9 +35,9 @@ void on_rank_zero(const Communicator& ranks, std::string_view purpose, CallSite 
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
-  const SpawnOutcome own =
-      failure ? SpawnOutcome::of_failure(0, failure) : SpawnOutcome::of_result("");
-  const SpawnOutcome outcome{ranks.broadcast_text(own.encoded, 0, purpose, site)};
+  const CallOutcome own =
+      failure ? CallOutcome::of_failure(0, failure) : CallOutcome::of_result("");
+  const CallOutcome outcome{ranks.broadcast_text(own.encoded, 0, purpose, site)};
   if (failure) std::rethrow_exception(failure);
   outcome.result();
 }

@@ -54,12 +54,12 @@ std::vector<std::string> pieces_in(int file) {
 // Its file first holds a worker's variables, and then when and how it ended.
 [[noreturn]] void work_and_exit(const Spawn& spawn, const Assignment& assignment, int file,
                                 Host& host) {
-  SpawnOutcome outcome;
+  CallOutcome outcome;
   try {
     for (const auto& [name, value] : assignment.child.variables) host.set_env(name, value);
-    outcome = SpawnOutcome::of_result(spawn.work(assignment.input));
+    outcome = CallOutcome::of_result(spawn.work(assignment.input));
   } catch (...) {
-    outcome = SpawnOutcome::of_failure(assignment.child.rank, std::current_exception());
+    outcome = CallOutcome::of_failure(assignment.child.rank, std::current_exception());
   }
   put(file, fmt::format("{:020}", host.now().count()));
   put(file, outcome.encoded);
@@ -72,7 +72,7 @@ struct Worker {
   int rank = 0;
   Descriptor file = memory_file();
   pid_t pid = 0;  ///< 0 unless it is running.
-  std::optional<SpawnOutcome> outcome;
+  std::optional<CallOutcome> outcome;
   /// Empty for a death, which so counts as earlier than the broken connections that it causes.
   std::string ended_at;
 
@@ -85,19 +85,19 @@ struct Worker {
     pid = 0;
     std::vector<std::string> pieces = pieces_in(file.get());
     if (WIFSIGNALED(status)) {
-      outcome = SpawnOutcome::of_failure(
+      outcome = CallOutcome::of_failure(
           rank, fmt::format("It was killed by signal {} ({}).", WTERMSIG(status),
                             ::strsignal(WTERMSIG(status))));
     } else if (pieces.size() != 2) {
-      outcome = SpawnOutcome::of_failure(rank, kWorkerNeverArrived);
+      outcome = CallOutcome::of_failure(rank, kWorkerNeverArrived);
     } else {
       ended_at = pieces[0];
-      outcome = SpawnOutcome{std::move(pieces[1])};
+      outcome = CallOutcome{std::move(pieces[1])};
     }
   }
 };
 
-SpawnOutcome wait_for_all(std::vector<Worker>& workers, Host& host) {
+CallOutcome wait_for_all(std::vector<Worker>& workers, Host& host) {
   // After a failure the others get a moment, in case one of them is its cause.
   constexpr std::chrono::milliseconds kGrace(200);
   auto give_up_at = std::chrono::nanoseconds::max();
@@ -153,7 +153,7 @@ std::string Workers::spawn(const Spawn& spawn, bool fork, Host& host) {
 
   const std::string input = spawn.input();
   const Descriptor assignment_file = memory_file();
-  for (const SpawnOutcome& outcome : history_) put(assignment_file.get(), outcome.encoded);
+  for (const CallOutcome& outcome : history_) put(assignment_file.get(), outcome.encoded);
   put(assignment_file.get(), input);
   const Descriptor output(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3));
 

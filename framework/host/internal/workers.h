@@ -22,7 +22,7 @@ class Workers {
   std::string spawn(const Spawn& spawn, bool fork, Host& host);
 
  private:
-  std::vector<SpawnOutcome> history_;
+  std::vector<CallOutcome> history_;
   std::optional<Assignment> assignment_;
   int result_file_ = -1;
   int standard_output_ = -1;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "lockstep/framework/errors.h"
 #include "lockstep/framework/state/pickle.h"
 
 namespace lockstep::test::internal {
@@ -18,43 +17,6 @@ auto own_fields(ProcessRecord& record) {
 }
 
 }  // namespace
-
-Thrown Thrown::from(const std::exception_ptr& exception) {
-  const auto typed = [&](Type type) { return Thrown{type, classify(exception).message}; };
-  try {
-    std::rethrow_exception(exception);
-  } catch (const MisconfigurationError&) {
-    return typed(Type::kMisconfiguration);
-  } catch (const IoError&) {
-    return typed(Type::kIo);
-  } catch (const CheckpointError&) {
-    return typed(Type::kCheckpoint);
-  } catch (const Preempted&) {
-    return typed(Type::kPreempted);
-  } catch (const c10::OutOfMemoryError&) {
-    return typed(Type::kOutOfMemory);
-  } catch (...) {
-    return typed(Type::kOther);
-  }
-}
-
-void Thrown::rethrow() const {
-  switch (type) {
-    case Type::kMisconfiguration:
-      throw MisconfigurationError(message);
-    case Type::kIo:
-      throw IoError(message);
-    case Type::kCheckpoint:
-      throw CheckpointError(message);
-    case Type::kPreempted:
-      throw Preempted(message);
-    case Type::kOutOfMemory:
-      C10_THROW_ERROR(OutOfMemoryError, message);
-    case Type::kOther:
-      break;
-  }
-  throw Error(message);
-}
 
 std::string take_record_update(Process& process) {
   ProcessRecord& record = process.record;

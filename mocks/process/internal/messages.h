@@ -1,11 +1,11 @@
 // What a real process tells its proxy about itself, and how the harness's structs travel.
 #pragma once
 
-#include <exception>
 #include <string>
 #include <string_view>
 
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/host/internal/thrown.h"
 #include "lockstep/mocks/process/internal/wire.h"
 #include "lockstep/mocks/sim/internal/process.h"
 
@@ -38,16 +38,7 @@ inline auto fields(Warning& warning, Wire /*tag*/) {
   return std::tie(code, message);
 }
 
-/// An exception, with as much of its type as decides an outcome or can be caught by name.
-struct Thrown {
-  enum class Type { kOther, kMisconfiguration, kIo, kCheckpoint, kPreempted, kOutOfMemory };
-
-  static Thrown from(const std::exception_ptr& exception);
-  [[noreturn]] void rethrow() const;
-
-  Type type = Type::kOther;
-  std::string message;
-};
+using lockstep::internal::Thrown;
 
 inline auto fields(Thrown& thrown, Wire /*tag*/) { return std::tie(thrown.type, thrown.message); }
 

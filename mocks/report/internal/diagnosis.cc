@@ -162,8 +162,7 @@ Failure diagnose_deadlock(const Records& records, bool timed_out) {
   FoldedRows rows;
   for (const ProcessRecord* process : records) {
     if (is_short(*process, most)) {
-      rows.add(*process, "finished",
-               "its data ran out after " + counted(process->batches_started, "batch"));
+      rows.add(*process, "finished", describe_data_end(*process));
     } else {
       add_state(rows, *process, call);
     }

@@ -1,27 +1,27 @@
 #include "lockstep/mocks/report/internal/process_record.h"
 
-#include <c10/util/Exception.h>
-
-#include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/internal/thrown.h"
+#include "lockstep/mocks/report/internal/text.h"
 
 namespace lockstep::test::internal {
 
 Failure classify(const std::exception_ptr& exception) {
-  try {
-    std::rethrow_exception(exception);
-  } catch (const MisconfigurationError& error) {
-    return {Outcome::kMisconfigured, error.what()};
-  } catch (const Preempted& error) {
-    return {Outcome::kPreempted, error.what()};
-  } catch (const c10::OutOfMemoryError& error) {
-    return {Outcome::kOutOfMemory, error.what_without_backtrace()};
-  } catch (const c10::Error& error) {
-    return {Outcome::kCrashed, error.what_without_backtrace()};
-  } catch (const std::exception& error) {
-    return {Outcome::kCrashed, error.what()};
-  } catch (...) {
-    return {Outcome::kCrashed, "It threw something that is not a std::exception."};
+  using lockstep::internal::Thrown;
+  const auto [type, message] = Thrown::from(exception);
+  switch (type) {
+    case Thrown::Type::kMisconfiguration:
+      return {Outcome::kMisconfigured, message};
+    case Thrown::Type::kPreempted:
+      return {Outcome::kPreempted, message};
+    case Thrown::Type::kOutOfMemory:
+      return {Outcome::kOutOfMemory, message};
+    default:
+      return {Outcome::kCrashed, message};
   }
+}
+
+std::string describe_data_end(const ProcessRecord& process) {
+  return "its data ran out after " + counted(process.batches_started, "batch");
 }
 
 }  // namespace lockstep::test::internal

@@ -60,6 +60,8 @@ struct ProcessRecord {
   int rank() const { return job ? job->rank : index; }
 };
 
+std::string describe_data_end(const ProcessRecord& process);
+
 using Records = std::vector<const ProcessRecord*>;
 
 }  // namespace lockstep::test::internal

@@ -32,7 +32,7 @@ std::string detail_of(const ProcessRecord& record) {
     return fmt::format("for {} s", std::chrono::duration<double>(*record.sleeping_for).count());
   if (record.in_rendezvous) return "in rendezvous";
   if (!record.data_ran_out) return {};
-  return "its data ran out after " + counted(record.batches_started, "batch");
+  return describe_data_end(record);
 }
 
 }  // namespace

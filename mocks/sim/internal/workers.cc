@@ -8,7 +8,7 @@ namespace lockstep::test::internal {
 namespace {
 
 using lockstep::internal::Assignment;
-using lockstep::internal::SpawnOutcome;
+using lockstep::internal::CallOutcome;
 
 /// A rank's report covers all the spawned calls of its job.
 void inherit(ProcessRecord& record, const ProcessRecord& earlier) {
@@ -33,13 +33,13 @@ void inherit(ProcessRecord& record, const ProcessRecord& earlier) {
   try {
     for (const auto& [name, value] : assignment.child.variables)
       ::setenv(name.c_str(), value.c_str(), 1);
-    own.outcome = SpawnOutcome::of_result(spawn.work(assignment.input));
+    own.outcome = CallOutcome::of_result(spawn.work(assignment.input));
     worker.record.finished = true;
   } catch (const Killed&) {
     own.replay_scope = make_replay_scope();
     throw;
   } catch (...) {
-    own.outcome = SpawnOutcome::of_failure(assignment.child.rank, std::current_exception());
+    own.outcome = CallOutcome::of_failure(assignment.child.rank, std::current_exception());
     worker.fail(classify(std::current_exception()));
   }
   own.replay_scope = make_replay_scope();
@@ -108,7 +108,7 @@ std::string spawn_workers(Process& process, const Spawn& spawn) {
   const Process& speaker = own.failed_worker != nullptr ? *own.failed_worker : *own.workers.front();
   const auto death = [&] {
     const auto& failure = speaker.record.failure;
-    return SpawnOutcome::of_failure(speaker.record.rank(), failure ? failure->message : "");
+    return CallOutcome::of_failure(speaker.record.rank(), failure ? failure->message : "");
   };
   return own.history.emplace_back(speaker.spawning.outcome ? *speaker.spawning.outcome : death())
       .result();

@@ -13,7 +13,7 @@ class Process;
 
 /// What a process knows as a caller, or as a worker.
 struct Spawning {
-  std::vector<lockstep::internal::SpawnOutcome> history;
+  std::vector<lockstep::internal::CallOutcome> history;
   std::vector<Process*> workers;  ///< Of the last call.
   Process* failed_worker = nullptr;
   bool waiting = false;
@@ -21,7 +21,7 @@ struct Spawning {
   Process* caller = nullptr;
   const Process* predecessor = nullptr;  ///< The worker in the same place of the call before.
   std::optional<lockstep::internal::Assignment> assignment;  ///< Until the worker reaches its call.
-  std::optional<lockstep::internal::SpawnOutcome> outcome;
+  std::optional<lockstep::internal::CallOutcome> outcome;
   std::shared_ptr<void> replay_scope;
 
   /// It is no rank of the report: a caller, or a worker of an earlier call.
