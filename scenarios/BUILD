@@ -140,6 +140,7 @@ lockstep_library(
     torch = False,
     deps = [
         "//framework:errors",
+        "//mocks/process:fork",
         "//testing:scratch_folder",
     ],
 )

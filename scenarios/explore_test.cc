@@ -205,7 +205,7 @@ TEST_F(Explore, OutlivesAJobThatTakesItsProcessDown) {
   const Counterexample found =
       search(parse_scenario("{model: {registered: fatal}, trainer: {max_steps: 3}}"))
           .failure.value();
-  EXPECT_THAT(found.message, HasSubstr("died of a signal"));
+  EXPECT_THAT(found.message, HasSubstr("was killed by SIGKILL"));
   EXPECT_EQ(found.steps, 2);
 }
 
