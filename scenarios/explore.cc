@@ -13,6 +13,7 @@
 #include "lockstep/scenarios/internal/fields.h"
 #include "lockstep/scenarios/internal/report_json.h"
 #include "lockstep/scenarios/internal/trials.h"
+#include "lockstep/testing/internal/seed_in_use.h"
 
 namespace lockstep::test {
 namespace {

@@ -13,7 +13,10 @@ lockstep_library(
 lockstep_library(
     name = "seed",
     srcs = ["seed.cc"],
-    hdrs = ["seed.h"],
+    hdrs = [
+        "internal/seed_in_use.h",
+        "seed.h",
+    ],
     torch = False,
     deps = [
         "//framework:require",

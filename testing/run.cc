@@ -12,6 +12,7 @@
 #include "lockstep/mocks/sim/internal/capacity.h"
 #include "lockstep/mocks/sim/simulation.h"
 #include "lockstep/testing/internal/restarts.h"
+#include "lockstep/testing/internal/seed_in_use.h"
 #include "lockstep/testing/scratch_folder.h"
 
 namespace lockstep::test {

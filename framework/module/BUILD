@@ -9,10 +9,12 @@ lockstep_library(
         "internal/tally.cc",
         "module.cc",
         "monitor.cc",
+        "sequential.cc",
     ],
     hdrs = [
         "hooks.h",
         "internal/attachment.h",
+        "internal/layer_runner.h",
         "internal/log_book.h",
         "internal/metric_log.h",
         "internal/tally.h",

@@ -16,22 +16,8 @@
 
 namespace lockstep {
 
-class Sequential;
-
 namespace internal {
-
-/// A strategy that takes over the forward pass of a Sequential.
-class LayerRunner {
- public:
-  virtual ~LayerRunner() = default;
-  virtual at::Tensor run(Sequential& net, at::Tensor input) = 0;
-
- protected:
-  /// Null gives the forward pass back.
-  static void set_runner(Sequential& net, LayerRunner* runner);
-  static at::Tensor run_layer(Sequential& net, size_t index, at::Tensor input);
-};
-
+class LayerRunner;
 }  // namespace internal
 
 /// Its layers are named by position, so parameters read "0.weight", as in torch.nn.Sequential.
@@ -55,11 +41,7 @@ class Sequential : public torch::nn::Module {
   size_t size() const { return layers_.size(); }
   torch::nn::Module& operator[](size_t index) const { return *layers_.at(index).ptr(); }
 
-  at::Tensor forward(at::Tensor input) {
-    if (runner_ != nullptr) return runner_->run(*this, std::move(input));
-    for (torch::nn::AnyModule& layer : layers_) input = layer.forward(std::move(input));
-    return input;
-  }
+  at::Tensor forward(at::Tensor input);
 
   /// Works if the layers can be cloned, as those of torch::nn can.
   std::shared_ptr<torch::nn::Module> clone(
@@ -75,14 +57,5 @@ class Sequential : public torch::nn::Module {
   std::vector<torch::nn::AnyModule> layers_;
   internal::LayerRunner* runner_ = nullptr;
 };
-
-inline void internal::LayerRunner::set_runner(Sequential& net, LayerRunner* runner) {
-  net.runner_ = runner;
-}
-
-inline at::Tensor internal::LayerRunner::run_layer(Sequential& net, size_t index,
-                                                   at::Tensor input) {
-  return net.layers_[index].forward(std::move(input));
-}
 
 }  // namespace lockstep

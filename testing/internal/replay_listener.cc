@@ -8,6 +8,7 @@
 #include <gtest/gtest.h>
 
 #include "lockstep/mocks/report/internal/text.h"
+#include "lockstep/testing/internal/seed_in_use.h"
 #include "lockstep/testing/seed.h"
 
 namespace lockstep::test::internal {

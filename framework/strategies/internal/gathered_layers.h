@@ -4,7 +4,7 @@
 #include <deque>
 #include <map>
 
-#include "lockstep/framework/module/sequential.h"
+#include "lockstep/framework/module/internal/layer_runner.h"
 #include "lockstep/framework/strategies/internal/placeholder.h"
 #include "lockstep/framework/strategies/internal/shards.h"
 

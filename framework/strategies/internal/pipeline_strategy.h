@@ -8,7 +8,7 @@
 
 #include <optional>
 
-#include "lockstep/framework/module/sequential.h"
+#include "lockstep/framework/module/internal/layer_runner.h"
 #include "lockstep/framework/strategies/distributed_data_parallel.h"
 #include "lockstep/framework/strategies/internal/pipe.h"
 #include "lockstep/framework/strategies/internal/placeholder.h"
