@@ -46,8 +46,9 @@ std::vector<int64_t> sample_indices(int64_t size, const Shard& shard,
   }
   if (options.shuffle) {
     constexpr int kManyRanks = 32;
-    const at::Tensor order =
-        permutation(size, options.seed + shard.epoch, shard.world_size >= kManyRanks);
+    constexpr int64_t kMostToRemember = 1 << 24;  // 128 MiB, which a real rank keeps for nothing.
+    const at::Tensor order = permutation(size, options.seed + shard.epoch,
+                                         shard.world_size >= kManyRanks && size <= kMostToRemember);
     const auto* shuffled = order.data_ptr<int64_t>();
     for (int64_t& index : indices) index = shuffled[index];
   }
