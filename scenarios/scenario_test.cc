@@ -224,6 +224,7 @@ TEST(Reader, NamesFileLineAndCause) {
 
 TEST(Reader, RefusesWhatIsPastItsLimits) {
   expect_refused(std::string(5 << 20, ' '), Says("4 MiB"));
+  expect_refused("events: [" + std::string(1'000'001, ',') + "]", Says("1000000 lines and commas"));
   expect_refused("name: " + std::string(100000, '['), Says("nest"));
   expect_refused("cluster: &a {<<: *a}", Says("merges nest"));
   expect_refused("cluster: {nodes: 'n[1-99999999]'}", Says("a.yaml:1"));

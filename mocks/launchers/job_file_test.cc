@@ -235,6 +235,7 @@ TEST(Manifest, AMistakeIsNamedWithItsLine) {
             "j.yaml:8: The operator refuses 2 Master replicas"},
            {replaced(clean, "PyTorchJob", "TrainJob"), "No document has"},
            {replaced(clean, "  name: demo", "\tname: demo"), "indented with a tab"},
+           {clean + "more: " + std::string(1000, '['), "Lists and maps nest more than 500 deep"},
            {replaced(clean, "name: demo", "name: My_Job"), "j.yaml:4: Kubernetes refuses the name"},
            {clean + "---\n" + clean, "A second PyTorchJob"},
            {replaced(elastic, "torchrun --nnodes=3 --nproc_per_node=4", "python"),

@@ -282,6 +282,12 @@ class Reader {
 };
 
 std::vector<YAML::Node> load(const std::string& text, const std::string& file) {
+  // Parsing that many values would take seconds.
+  if (std::ranges::count(text, ',') + std::ranges::count(text, '\n') > kMaxScenarioValues) {
+    throw ScenarioError(file, 0,
+                        fmt::format("has more than {} lines and commas, the limit for a scenario.",
+                                    kMaxScenarioValues));
+  }
   try {
     std::vector<YAML::Node> documents;
     for (const YAML::Node& document : YAML::LoadAll(text)) {

@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/yaml.h>
 
 #include "lockstep/framework/internal/text.h"
@@ -207,6 +208,8 @@ PyTorchJob read_manifest(const std::string& text) {
   std::vector<YAML::Node> documents;
   try {
     documents = YAML::LoadAll(text);
+  } catch (const YAML::DeepRecursion& error) {
+    refuse(error.mark.line + 1, "Lists and maps nest more than {} deep.", error.depth());
   } catch (const YAML::Exception& error) {
     refuse(error.mark.line + 1, "This is not valid YAML: {}.", error.msg);
   }
