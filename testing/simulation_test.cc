@@ -1,5 +1,7 @@
 // Simulated processes: what each has to itself, their clock, and their seeded schedule.
 
+#include <sched.h>
+
 #include <chrono>
 #include <cstdlib>
 #include <iostream>
@@ -44,6 +46,22 @@ TEST(SimulatedProcess, HasItsOwnEnvironment) {
   EXPECT_EQ(std::getenv("LOCKSTEP_0"), nullptr);
   EXPECT_STREQ(std::getenv("LOCKSTEP_OUTSIDE"), "real");
   ::unsetenv("LOCKSTEP_OUTSIDE");
+}
+
+TEST(SimulatedProcess, MayUseEveryCoreThatItsCallerMay) {
+  const auto cores = [] {
+    cpu_set_t allowed;
+    ::sched_getaffinity(0, sizeof allowed, &allowed);
+    return CPU_COUNT(&allowed);
+  };
+  const int callers = cores();
+  const Report report = run_ranks({.world_size = 3}, [&](const Communicator& ranks) {
+    EXPECT_EQ(cores(), callers);
+    ranks.barrier();
+    EXPECT_EQ(cores(), callers);
+  });
+  EXPECT_THAT(report, Completed());
+  EXPECT_EQ(cores(), callers);
 }
 
 TEST(SimulatedProcess, HasItsNodesNameAndGpus) {
