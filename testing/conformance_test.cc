@@ -171,6 +171,11 @@ class Conformance : public ::testing::TestWithParam<Subject> {
 class Gloo : public Conformance {};
 class Nccl : public Conformance {};
 
+// LibTorch's own function for this has different names in different releases.
+c10d::ReduceOp premultiplied_sum(const auto& factor) {
+  return {c10d::ReduceOp::PREMUL_SUM, c10::make_intrusive<c10d::NCCLPreMulSumSupplement>(factor)};
+}
+
 TEST_P(Conformance, BroadcastCopiesFromAnyRoot) {
   on_every_rank([](const Communicator& ranks) {
     for (const at::ScalarType dtype : kDtypes) {
@@ -453,9 +458,8 @@ TEST_P(Gloo, RefusesWhatItLacks) {
     EXPECT_ANY_THROW(ranks.all_reduce(blank(ranks, at::kLong), Op::AVG));
     EXPECT_ANY_THROW(ranks.broadcast(blank(ranks, at::kShort)));
     Tensors tensors{blank(ranks, at::kFloat)};
-    EXPECT_ANY_THROW(ranks.process_group()
-                         ->allreduce(tensors, {.reduceOp = c10d::makeNCCLPreMulSum(0.5)})
-                         ->wait());
+    EXPECT_ANY_THROW(
+        ranks.process_group()->allreduce(tensors, {.reduceOp = premultiplied_sum(0.5)})->wait());
     Tensors pieces = for_each_rank(ranks, [&](int) { return blank(ranks, at::kFloat); });
     EXPECT_ANY_THROW(ranks.process_group()->alltoall(pieces, pieces));
     Tensors strided{torch::zeros({2, 3}).t()};
@@ -484,9 +488,7 @@ TEST_P(Nccl, ScalesEachRanksShareBeforeAPremultipliedSum) {
   on_every_rank([](const Communicator& ranks) {
     Tensors tensors{on(ranks, at::kFloat, {8})};
     const double factor = ranks.rank() == 0 ? 0.5 : 0.25;
-    ranks.process_group()
-        ->allreduce(tensors, {.reduceOp = c10d::makeNCCLPreMulSum(factor)})
-        ->wait();
+    ranks.process_group()->allreduce(tensors, {.reduceOp = premultiplied_sum(factor)})->wait();
     expect_values(tensors[0], {6});
   });
 }
@@ -502,9 +504,8 @@ TEST_P(Nccl, RefusesWhatItLacks) {
     }
     Tensors integers{blank(ranks, at::kInt)};
     EXPECT_THROW(ranks.process_group()->recvAnysource(integers, /*tag=*/0), c10::Error);
-    EXPECT_THROW(
-        ranks.process_group()->allreduce(integers, {.reduceOp = c10d::makeNCCLPreMulSum(0.5)}),
-        c10::Error);
+    EXPECT_THROW(ranks.process_group()->allreduce(integers, {.reduceOp = premultiplied_sum(0.5)}),
+                 c10::Error);
   });
 }
 

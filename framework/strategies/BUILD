@@ -1,6 +1,12 @@
 load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 lockstep_library(
+    name = "plain_reducer",
+    hdrs = ["internal/plain_reducer.h"],
+    visibility = ["//mocks/gpu:__pkg__"],
+)
+
+lockstep_library(
     name = "strategies",
     srcs = glob(
         [
@@ -9,12 +15,16 @@ lockstep_library(
         ],
         exclude = ["*_test.cc"],
     ),
-    hdrs = glob([
-        "*.h",
-        "internal/*.h",
-    ]),
+    hdrs = glob(
+        [
+            "*.h",
+            "internal/*.h",
+        ],
+        exclude = ["internal/plain_reducer.h"],
+    ),
     visibility = ["//visibility:public"],
     deps = [
+        ":plain_reducer",
         "//framework:require",
         "//framework:text",
         "//framework/accelerators",

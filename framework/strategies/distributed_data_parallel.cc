@@ -3,8 +3,8 @@
 #include <unordered_set>
 
 #include <ATen/ATen.h>
-#include <torch/csrc/distributed/c10d/reducer.hpp>
 
+#include "lockstep/framework/strategies/internal/plain_reducer.h"
 #include "lockstep/framework/strategies/internal/replicas.h"
 
 namespace lockstep {
@@ -35,13 +35,12 @@ std::unordered_set<const torch::autograd::Node*> graph_of(const at::Tensor& loss
 
 }  // namespace
 
-class DistributedDataParallel::Reducer : public c10d::Reducer {
+class DistributedDataParallel::Reducer : public internal::PlainReducer {
  public:
   Reducer(const std::vector<at::Tensor>& parameters, std::vector<std::string> names,
           const Communicator& ranks, int64_t bytes, bool find_unused)
-      : c10d::Reducer(parameters, assign_buckets(parameters, bytes), ranks.process_group(), {},
-                      bytes, find_unused, /*gradient_as_bucket_view=*/false, {}, bytes,
-                      /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false),
+      : PlainReducer(parameters, assign_buckets(parameters, bytes), ranks.process_group(), bytes,
+                     find_unused),
         names_(std::move(names)) {
     // Gloo's sums depend on an element's position, so rebuilt buckets would make resuming inexact.
     has_rebuilt_bucket_ = true;

@@ -46,9 +46,16 @@ lockstep_test(
         "models_test",
         "operators_test",
         "random_programs_test",
-        "reducer_test",
     ]
 ]
+
+lockstep_test(
+    name = "reducer_test",
+    deps = [
+        "//framework/strategies:plain_reducer",
+        "//mocks/gpu/internal:fixture",
+    ],
+)
 
 lockstep_binary(
     name = "overhead_benchmark",

@@ -1,8 +1,8 @@
 // c10d's gradient reducer, which needs pinned memory, streams and futures, runs on a virtual GPU.
 
-#include <torch/csrc/distributed/c10d/reducer.hpp>
 #include <torch/torch.h>
 
+#include "lockstep/framework/strategies/internal/plain_reducer.h"
 #include "lockstep/mocks/gpu/internal/fixture.h"
 
 namespace lockstep::test {
@@ -33,10 +33,8 @@ TEST_F(Reducer, AveragesGradientsAndFindsUnusedParameters) {
   const Tensor used = torch::full({2}, 3.0, kGpu).requires_grad_();
   const Tensor unused = torch::ones({2}, kGpu).requires_grad_();
   constexpr int64_t kBucketBytes = 1024;
-  c10d::Reducer reducer({used, unused}, {{0, 1}}, group, {}, kBucketBytes,
-                        /*find_unused_parameters=*/true, /*gradient_as_bucket_view=*/false, {},
-                        kBucketBytes, /*skip_all_reduce_unused_params=*/false,
-                        /*use_python_reducer=*/false);
+  lockstep::internal::PlainReducer reducer({used, unused}, {{0, 1}}, group, kBucketBytes,
+                                           /*find_unused=*/true);
 
   reducer.prepare_for_forward();
   const Tensor loss = used.square().sum();

@@ -19,6 +19,7 @@ function(lockstep_program path source)
 endfunction()
 
 add_library(lockstep_test_support INTERFACE)
+target_compile_options(lockstep_test_support INTERFACE -Wno-deprecated-declarations)
 target_link_libraries(lockstep_test_support
   INTERFACE Lockstep::testing GTest::gmock_main nlohmann_json::nlohmann_json)
 

@@ -5,7 +5,9 @@
 #include <csignal>
 #include <sstream>
 
+#ifndef USE_C10D_GLOO
 #define USE_C10D_GLOO
+#endif
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 namespace lockstep::internal {

@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <torch/version.h>
 
 #include "lockstep/framework/host/internal/single_backend_group.h"
 #include "lockstep/framework/internal/text.h"
@@ -46,10 +47,6 @@ class Whereabouts::WatchedGroup final : public SingleBackendGroup {
   Work allgather(Lists& out, Tensors& in, const c10d::AllgatherOptions& options) override {
     return noted("all_gather").Base::allgather(out, in, options);
   }
-  Work _allgather_base(at::Tensor& out, at::Tensor& in,
-                       const c10d::AllgatherOptions& options) override {
-    return noted("all_gather").Base::_allgather_base(out, in, options);
-  }
   Work gather(Lists& out, Tensors& in, const c10d::GatherOptions& options) override {
     return noted("gather").Base::gather(out, in, options);
   }
@@ -59,16 +56,8 @@ class Whereabouts::WatchedGroup final : public SingleBackendGroup {
   Work reduce_scatter(Tensors& out, Lists& in, const c10d::ReduceScatterOptions& options) override {
     return noted("reduce_scatter").Base::reduce_scatter(out, in, options);
   }
-  Work _reduce_scatter_base(at::Tensor& out, at::Tensor& in,
-                            const c10d::ReduceScatterOptions& options) override {
-    return noted("reduce_scatter").Base::_reduce_scatter_base(out, in, options);
-  }
   Work alltoall(Tensors& out, Tensors& in, const c10d::AllToAllOptions& options) override {
     return noted("all_to_all").Base::alltoall(out, in, options);
-  }
-  Work alltoall_base(at::Tensor& out, at::Tensor& in, Sizes& out_sizes, Sizes& in_sizes,
-                     const c10d::AllToAllOptions& options) override {
-    return noted("all_to_all").Base::alltoall_base(out, in, out_sizes, in_sizes, options);
   }
   Work barrier(const c10d::BarrierOptions& options) override {
     return noted("barrier").Base::barrier(options);
@@ -82,6 +71,33 @@ class Whereabouts::WatchedGroup final : public SingleBackendGroup {
   Work recvAnysource(Tensors& tensors, int tag) override {
     return noted("recv", /*counts=*/false).Base::recvAnysource(tensors, tag);
   }
+#if TORCH_VERSION_MINOR < 13
+  Work _allgather_base(at::Tensor& out, at::Tensor& in,
+                       const c10d::AllgatherOptions& options) override {
+    return noted("all_gather").Base::_allgather_base(out, in, options);
+  }
+  Work _reduce_scatter_base(at::Tensor& out, at::Tensor& in,
+                            const c10d::ReduceScatterOptions& options) override {
+    return noted("reduce_scatter").Base::_reduce_scatter_base(out, in, options);
+  }
+  Work alltoall_base(at::Tensor& out, at::Tensor& in, Sizes& out_sizes, Sizes& in_sizes,
+                     const c10d::AllToAllOptions& options) override {
+    return noted("all_to_all").Base::alltoall_base(out, in, out_sizes, in_sizes, options);
+  }
+#else  // The old names lead to these.
+  Work all_gather_single(at::Tensor& out, at::Tensor& in,
+                         const c10d::AllgatherOptions& options) override {
+    return noted("all_gather").Base::all_gather_single(out, in, options);
+  }
+  Work reduce_scatter_single(at::Tensor& out, at::Tensor& in,
+                             const c10d::ReduceScatterOptions& options) override {
+    return noted("reduce_scatter").Base::reduce_scatter_single(out, in, options);
+  }
+  Work all_to_all_single(at::Tensor& out, at::Tensor& in, Sizes& out_sizes, Sizes& in_sizes,
+                         const c10d::AllToAllOptions& options) override {
+    return noted("all_to_all").Base::all_to_all_single(out, in, out_sizes, in_sizes, options);
+  }
+#endif
 
  private:
   WatchedGroup& noted(const char* operation, bool counts = true) {

@@ -5,6 +5,10 @@
 
 #include "lockstep/framework/strategies/internal/placeholder.h"
 
+// LibTorch 2.13 renames two collectives used here, but only the old names are in every release.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
 namespace lockstep::internal {
 namespace {
 
@@ -156,3 +160,5 @@ void ShardedParameters::reduce_gradients(bool may_be_unused, CallSite site) {
 }
 
 }  // namespace lockstep::internal
+
+#pragma GCC diagnostic pop

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <utility>
 
-#include <ATen/core/NamedTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <fmt/format.h>
+#include <torch/version.h>
+#if TORCH_VERSION_MINOR < 13  // Which dropped named tensors.
+#include <ATen/core/NamedTensor.h>
+#endif
 
 #include "lockstep/mocks/gpu/internal/memory.h"
 
@@ -32,7 +35,9 @@ at::Tensor host_view(const at::Tensor& gpu) {
       source.dtype());
   cpu.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), source.strides(),
                                                    source.storage_offset());
+#if TORCH_VERSION_MINOR < 13
   if (gpu.has_names()) at::internal_set_names_inplace(cpu, gpu.names());
+#endif
   return cpu;
 }
 
