@@ -11,6 +11,7 @@ dependencies:
   - gtest=1.17.0
   - gxx=14.4.0
   - libtorch=2.14.1=cpu*
+  - mold
   - ninja
   - nlohmann_json=3.12.0
   - yaml-cpp=0.8.0

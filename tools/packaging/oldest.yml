@@ -3,6 +3,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
+  - check-jsonschema
   - clangxx=22.1.0
   - cli11=2.7.2
   - cmake
