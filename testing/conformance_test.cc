@@ -173,7 +173,10 @@ class Nccl : public Conformance {};
 
 // LibTorch's own function for this has different names in different releases.
 c10d::ReduceOp premultiplied_sum(const auto& factor) {
-  return {c10d::ReduceOp::PREMUL_SUM, c10::make_intrusive<c10d::NCCLPreMulSumSupplement>(factor)};
+  c10d::ReduceOp op;
+  op.op_ = c10d::ReduceOp::PREMUL_SUM;
+  op.supplement_ = c10::make_intrusive<c10d::NCCLPreMulSumSupplement>(factor);
+  return op;
 }
 
 TEST_P(Conformance, BroadcastCopiesFromAnyRoot) {
@@ -461,7 +464,15 @@ TEST_P(Gloo, RefusesWhatItLacks) {
     EXPECT_ANY_THROW(
         ranks.process_group()->allreduce(tensors, {.reduceOp = premultiplied_sum(0.5)})->wait());
     Tensors pieces = for_each_rank(ranks, [&](int) { return blank(ranks, at::kFloat); });
+#if TORCH_VERSION_MINOR < 12
     EXPECT_ANY_THROW(ranks.process_group()->alltoall(pieces, pieces));
+#else
+    Tensors received = for_each_rank(ranks, [&](int) { return blank(ranks, at::kFloat); });
+    EXPECT_NO_THROW(ranks.process_group()->alltoall(received, pieces)->wait());
+#endif
+    Tensors uneven =
+        for_each_rank(ranks, [&](int to) { return torch::zeros({1 + to + ranks.rank()}); });
+    EXPECT_ANY_THROW(ranks.process_group()->alltoall(uneven, uneven));
     Tensors strided{torch::zeros({2, 3}).t()};
     EXPECT_ANY_THROW(ranks.process_group()->send(strided, 1 - ranks.rank(), /*tag=*/0));
   });

@@ -105,6 +105,7 @@ bool is_compared(const c10::OperatorHandle& op) {
   static const std::regex kPublic("aten::[a-z].*");
   static const std::regex kLeftOut(
       "empty"                               // Uninitialized values.
+      "|get_device"                         // Rightly differs.
       "|sparse|histogram"                   // Refused by name.
       "|backward|_cell|quantized|fbgemm");  // Their CPU kernels trust their arguments, and crash.
   const bool has_kernel =

@@ -167,7 +167,8 @@ void register_cuda_only_kernels(torch::Library& aten) {
   aten.impl("_softmax_backward_data", TORCH_FN(softmax_backward<at::_ops::_softmax_backward_data>));
   aten.impl("_log_softmax_backward_data",
             TORCH_FN(softmax_backward<at::_ops::_log_softmax_backward_data>));
-  for (const char* name : {"_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor"}) {
+  for (const char* name : {"_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor",
+                           "_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor"}) {
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&decline_cudnn>());
   }
 }

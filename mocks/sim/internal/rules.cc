@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include <torch/version.h>
+
 namespace lockstep::test::internal {
 namespace {
 
@@ -48,8 +50,12 @@ void enforce_gloo(const Call& call, const at::Tensor& tensor) {
   }
   const at::ScalarType dtype = tensor.scalar_type();
   TORCH_CHECK_TYPE(!is_exotic_integer(dtype), "Gloo has no ", describe_dtype(dtype), ".");
-  TORCH_CHECK(call.operation != Operation::kAllToAll || call.cut_from_one,
-              "Gloo has no alltoall of lists. Use alltoall_base.");
+  if (call.operation == Operation::kAllToAll && !call.cut_from_one) {
+    constexpr bool kTakesLists = TORCH_VERSION_MINOR >= 12;
+    TORCH_CHECK(kTakesLists, "Gloo has no alltoall of lists. Use alltoall_base.");
+    TORCH_CHECK_VALUE(tensor.sizes() == call.share().sizes(),
+                      "Gloo's alltoall of lists takes tensors of one shape. Use alltoall_base.");
+  }
   if (!call.reduces()) return;
   const Op op = call.reduce_operator;
   TORCH_CHECK_VALUE(op != Op::PREMUL_SUM, "Gloo cannot reduce by PREMUL_SUM.");
