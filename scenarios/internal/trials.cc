@@ -56,7 +56,7 @@ std::string serve(const std::string& file, bool only_last_attempt, const std::st
     seen.outcome = seen.last_outcome = Outcome::kMisconfigured;
     seen.message = error.what();
   }
-  return to_text(seen);
+  return to_text(Json(seen));
 }
 
 Trial read_reply(const Reply& reply) {

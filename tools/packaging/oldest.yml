@@ -1,4 +1,4 @@
-# A CMake user's machine, with the oldest LibTorch that is supported.
+# A CMake user's machine, with the oldest LibTorch and CMake that are supported.
 channels:
   - conda-forge
   - nodefaults
@@ -6,7 +6,7 @@ dependencies:
   - check-jsonschema
   - clangxx=22.1.0
   - cli11=2.7.2
-  - cmake
+  - cmake=3.25
   - fmt
   - gmock=1.17.0
   - gtest=1.17.0

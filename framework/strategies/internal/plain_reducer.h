@@ -1,7 +1,7 @@
 // c10d's reducer with the options that Lockstep uses, on every supported release of LibTorch.
 #pragma once
 
-#include <concepts>
+#include <utility>
 
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
@@ -20,7 +20,7 @@ class PlainReducer : public c10d::Reducer {
 
  private:
   template <typename... Arguments>
-    requires std::constructible_from<c10d::Reducer, Arguments...>
+    requires requires(const Arguments&... each) { c10d::Reducer(each...); }
   explicit PlainReducer(std::in_place_t /*tag*/, const Arguments&... arguments)
       : c10d::Reducer(arguments...) {}
 
