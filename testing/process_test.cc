@@ -56,7 +56,10 @@ TEST(ProcessMode, ACrashNamesTheRankAndTheSignal) {
     });
   };
   EXPECT_THAT(
-      ending_in([] { ::raise(SIGSEGV); }),
+      ending_in([] {
+        std::signal(SIGSEGV, SIG_DFL);  // Or ASan would make it an exit.
+        ::raise(SIGSEGV);
+      }),
       EndedIn(Outcome::kCrashed, Says("rank 1: It was killed by SIGSEGV", "rank 0  waiting")));
   EXPECT_THAT(ending_in([] { std::exit(3); }),
               EndedIn(Outcome::kCrashed, Says("rank 1: It exited with status 3")));
