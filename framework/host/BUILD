@@ -133,3 +133,8 @@ lockstep_test(
     torch = False,
     deps = ["//tools:local_launch"],
 )
+
+lockstep_test(
+    name = "thrown_test",
+    deps = [":thrown"],
+)
