@@ -21,6 +21,7 @@ lockstep_library(
         "//framework:errors",
         "//framework:text",
         "//mocks/launchers:invisible",
+        "//mocks/launchers:json_escapes",
         "//third_party:yaml",
     ],
 )

@@ -65,6 +65,19 @@ void train(const Document& document, const Json& setup, const internal::ModelFac
   if (!tests.empty()) trainer.test(*model, tests);
 }
 
+// A job that failed has a reason not to reach an event. One that completed hints at a mistyped
+// file.
+void note_unfired(const Events& events, Report& report) {
+  if (report.outcome != Outcome::kCompleted) return;
+  for (const Event& event : events.unfired()) {
+    report.findings.push_back(
+        {"event_never_fired", event.ranks,
+         fmt::format("The event at {}:{} never fired: none of its ranks began a batch at step {}. "
+                     "Steps and ranks count from 0.",
+                     fs::path(event.file).filename().string(), event.line, event.step)});
+  }
+}
+
 std::optional<std::string> why_skipped(const Document& document, const RunOptions& options) {
   if (options.mode == RunMode::kSim) return std::nullopt;
   if (document.root.contains("sim_only")) {
@@ -144,6 +157,7 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
   ScenarioResult result{scenario.name, scenario.file,
                         run(run_options, [&] { train(document, setup, facts, data, events); })};
   result.mode = options.mode;
+  note_unfired(events, result.report);
   for (auto& [name, tensor] : result.report.weights) {
     if (facts.parameters > 0) name.erase(0, internal::kLayersPrefix.size());
   }

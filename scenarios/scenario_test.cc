@@ -222,9 +222,32 @@ TEST(Reader, NamesFileLineAndCause) {
               Refuses<ScenarioError>("no/such.yaml", "No such file"));
 }
 
+TEST(Reader, TakesJsonAsPythonAndEditorsWriteIt) {
+  EXPECT_EQ(parse_scenario(R"({"$schema": "a.json", "name": "\ud83d\ude80 \\ud83d\u00e9"})").name,
+            "\xF0\x9F\x9A\x80 \\ud83d\xC3\xA9");
+}
+
+TEST(Reader, NamesWhatWouldOtherwiseBeMisread) {
+  expect_refused("cluster:\n  env:\n    CUDA_VISIBLE_DEVICES:\n", Says("a.yaml:3", "no value"));
+  expect_refused("expect:\n  message_contains: #11\n", Says("a.yaml:2", "no value"));
+  expect_refused("cluster: {nodes: 2 nodes}", Says("a host list or a count"));
+  expect_refused("#!/bin/bash\n#SBATCH -N 2\nsrun ./train\n", Says("lockstep check"));
+  expect_refused("apiVersion: v1\nkind: PyTorchJob\n", Says("lockstep check"));
+}
+
+TEST(Scenario, AnEventThatNeverFiresIsAFinding) {
+  const auto findings = [](const std::string& event) {
+    return run_text("{trainer: {devices: 2, max_steps: 2}, events: [" + event + "]}").report;
+  };
+  const auto unfired = HasFinding("event_never_fired");
+  EXPECT_THAT(findings("{step: 1, ranks: [2], do: stall, duration: 1s}"), unfired);
+  EXPECT_THAT(findings("{step: 2, ranks: [1], do: stall, duration: 1s}"), unfired);
+  EXPECT_THAT(findings("{step: 1, ranks: [1], do: stall, duration: 1s}"), ::testing::Not(unfired));
+}
+
 TEST(Reader, RefusesWhatIsPastItsLimits) {
   expect_refused(std::string(5 << 20, ' '), Says("4 MiB"));
-  expect_refused("events: [" + std::string(1'000'001, ',') + "]", Says("1000000 lines and commas"));
+  expect_refused("events: [" + std::string(1'000'001, ',') + "]", Says("1000000 lines, commas"));
   expect_refused("name: " + std::string(100000, '['), Says("nest"));
   expect_refused("cluster: &a {<<: *a}", Says("merges nest"));
   expect_refused("cluster: {nodes: 'n[1-99999999]'}", Says("a.yaml:1"));

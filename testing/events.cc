@@ -62,6 +62,14 @@ Events::Events(std::vector<Event> events) : shared_(std::make_shared<Shared>()) 
 
 CallbackPtr Events::callback() const { return std::make_shared<Firing>(shared_); }
 
+std::vector<Event> Events::unfired() const {
+  std::vector<Event> found;
+  for (size_t i = 0; i < shared_->events.size(); ++i) {
+    if (shared_->fired_in[i] < 0) found.push_back(shared_->events[i]);
+  }
+  return found;
+}
+
 namespace actions {
 namespace {
 

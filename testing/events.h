@@ -46,6 +46,8 @@ class Events {
 
   /// A new callback for one process's Trainer.
   CallbackPtr callback() const;
+  /// Those that no rank has reached in any attempt so far.
+  std::vector<Event> unfired() const;
 
  private:
   struct Shared;

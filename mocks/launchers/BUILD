@@ -121,6 +121,7 @@ lockstep_library(
     torch = False,
     deps = [
         ":invisible",
+        ":json_escapes",
         ":kubeflow",
         ":launch",
         ":tracer",
@@ -131,6 +132,15 @@ lockstep_library(
     name = "invisible",
     srcs = ["internal/invisible.cc"],
     hdrs = ["internal/invisible.h"],
+    torch = False,
+    visibility = ["//scenarios:__pkg__"],
+    deps = ["//framework:text"],
+)
+
+lockstep_library(
+    name = "json_escapes",
+    srcs = ["internal/json_escapes.cc"],
+    hdrs = ["internal/json_escapes.h"],
     torch = False,
     visibility = ["//scenarios:__pkg__"],
     deps = ["//framework:text"],

@@ -8,6 +8,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/invisible.h"
+#include "lockstep/mocks/launchers/internal/json_escapes.h"
 #include "lockstep/mocks/launchers/internal/manifest.h"
 #include "lockstep/mocks/launchers/internal/programs.h"
 #include "lockstep/mocks/launchers/internal/slurm_options.h"
@@ -127,8 +128,23 @@ void launch_training(const Tracer& tracer, int restart_count, Remarks& remarks, 
   alias_main_address(job);
 }
 
+void refuse_other_schedulers(const std::string& text) {
+  if (text.find("\n#SBATCH") != std::string::npos) return;
+  int number = 0;
+  for (const std::string_view line : lockstep::internal::split(text, '\n')) {
+    ++number;
+    for (const auto& [directive, scheduler] :
+         {std::pair{"#BSUB ", "LSF"}, {"#PBS ", "PBS"}, {"#$ -", "Grid Engine"}}) {
+      if (!line.starts_with(directive)) continue;
+      refuse(number, "This script is for {}. Only sbatch scripts and PyTorchJobs can be checked.",
+             scheduler);
+    }
+  }
+}
+
 JobFile read_script(const std::string& text, const std::string& file_name,
                     const JobFileOptions& settings, Remarks& remarks) {
+  refuse_other_schedulers(text);
   Options options;
   options.add({"job-name", {std::string(base_name(file_name))}});
   options.add(read_directives(text, remarks));
@@ -170,7 +186,7 @@ Cluster cluster_for(const PyTorchJob& manifest) {
 
 JobFile read_pytorch_job(const std::string& text, const JobFileOptions& settings,
                          Remarks& remarks) {
-  const PyTorchJob manifest = read_manifest(text);
+  const PyTorchJob manifest = read_manifest(join_surrogates(text));
   JobFile job{.kind = JobKind::kPyTorchJob,
               .cluster = settings.cluster ? *settings.cluster : cluster_for(manifest)};
   job.launch = create_pods(manifest, job.cluster);

@@ -204,6 +204,8 @@ TEST(Script, WhatSbatchRefusesToReadIsNamed) {
     EXPECT_THAT(refusal(replaced(clean, word + " ", word + "\xC2\xA0"), "j"),
                 HasSubstr("no-break space"));
   }
+  EXPECT_THAT(refusal("#!/bin/bash\n#BSUB -nnodes 2\njsrun -n 4 ./train\n", "j"),
+              HasSubstr("j:2: This script is for LSF"));
   EXPECT_THAT(refusal("\n" + clean, "j"), HasSubstr("does not start with #!"));
   EXPECT_THAT(refusal(std::string("\xFF\xFE#\0!\0", 6), "j"), HasSubstr("UTF-16"));
 }
@@ -221,6 +223,14 @@ TEST(Manifest, ReadsTheSameHoweverItWasSaved) {
   }
 }
 
+TEST(Manifest, TakesJsonsEscapesForEmoji) {
+  const JobFile job = parse_job_file(
+      R"({"kind": "PyTorchJob", "spec": {"pytorchReplicaSpecs": {"Master": {"template": {"spec": {
+          "containers": [{"name": "pytorch", "env": [{"name": "A", "value": "\ud83d\ude80"}]}]}}}}}})",
+      "j.json");
+  EXPECT_EQ(job.launch.processes.at(0).env.at("A"), "\xF0\x9F\x9A\x80");
+}
+
 TEST(Manifest, AMistakeIsNamedWithItsLine) {
   const std::string clean = text_of("substituted_options.yaml");
   const std::string elastic = text_of("elastic_workers.yaml");
@@ -230,6 +240,8 @@ TEST(Manifest, AMistakeIsNamedWithItsLine) {
            {replaced(elastic, "replicas: 3", "replicas: $NODES"),
             "j.yaml:13: replicas must be a whole number"},
            {replaced(clean, "name: pytorch", "name: main"), "no container named \"pytorch\""},
+           {replaced(elastic, "replicas: 3", "replica: 3"), "j.yaml:13: Kubernetes does not know"},
+           {replaced(clean, "limits:", "limit:"), "the key \"limit\" in resources"},
            {replaced(clean, "Worker:", "Workers:"), "replica type \"Workers\""},
            {replaced(clean, "replicas: 1", "replicas: 2"),
             "j.yaml:8: The operator refuses 2 Master replicas"},

@@ -13,6 +13,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/launchers/internal/invisible.h"
+#include "lockstep/mocks/launchers/internal/json_escapes.h"
 #include "lockstep/scenarios/internal/units.h"
 #include "lockstep/scenarios/scenario_error.h"
 
@@ -224,7 +225,15 @@ class Reader {
       const Json& type = type_of(entry, schema, path);
       const std::string inner = path.empty() ? entry.key : path + "." + entry.key;
       const bool nullable = type.contains("anyOf") && type["anyOf"].back()["type"] == "null";
-      if (entry.value.IsNull() && !nullable) continue;
+      if (entry.value.IsNull() && !nullable) {
+        // Left out, an option has its default. A variable or an expectation has none.
+        const bool is_variable = path.ends_with("env");
+        if (!is_variable && (!path.starts_with("expect") || type.value("type", "") == "object")) {
+          continue;
+        }
+        fail(entry.line, R"({} has no value. Write "" for empty text, and quote text with a #.)",
+             inner);
+      }
       document_.lines[inner] = entry.line;
       try {
         // The keys are distinct, and the map's own insertion would search them all.
@@ -283,14 +292,17 @@ class Reader {
 
 std::vector<YAML::Node> load(const std::string& text, const std::string& file) {
   // Parsing that many values would take seconds.
-  if (std::ranges::count(text, ',') + std::ranges::count(text, '\n') > kMaxScenarioValues) {
-    throw ScenarioError(file, 0,
-                        fmt::format("has more than {} lines and commas, the limit for a scenario.",
-                                    kMaxScenarioValues));
+  const auto opens_value = [](char each) {
+    return each == ',' || each == '\n' || each == '[' || each == '{';
+  };
+  if (std::ranges::count_if(text, opens_value) > kMaxScenarioValues) {
+    throw ScenarioError(
+        file, 0,
+        fmt::format("has more than {} lines, commas and brackets, the limit.", kMaxScenarioValues));
   }
   try {
     std::vector<YAML::Node> documents;
-    for (const YAML::Node& document : YAML::LoadAll(text)) {
+    for (const YAML::Node& document : YAML::LoadAll(launchers::join_surrogates(text))) {
       if (!document.IsNull()) documents.push_back(document);
     }
     return documents;
@@ -302,6 +314,10 @@ std::vector<YAML::Node> load(const std::string& text, const std::string& file) {
     const char* hidden = launchers::invisible_cause(text, line, /*is_yaml=*/true);
     throw ScenarioError(file, line, fmt::format("broken YAML: {}.{}", error.msg, hidden));
   }
+}
+
+bool is_kubernetes_object(const YAML::Node& document) {
+  return document.IsMap() && document["apiVersion"] && document["kind"];
 }
 
 }  // namespace
@@ -319,7 +335,12 @@ void Document::refuse(const std::string& path, const std::string& problem) const
 }
 
 Document read_document(const std::string& text, const std::string& file, const Json& schema) {
+  constexpr const char* kIsJobFile = "is a job file, and no scenario. Give it to `lockstep check`.";
+  if (text.starts_with("#!") && text.find("\n#SBATCH") != std::string::npos)
+    throw ScenarioError(file, 0, kIsJobFile);
   const std::vector<YAML::Node> documents = load(text, file);
+  if (std::ranges::any_of(documents, is_kubernetes_object))
+    throw ScenarioError(file, 0, kIsJobFile);
   if (documents.size() > 1) {
     throw ScenarioError(file, documents[1].Mark().line + 1,
                         "a second YAML document starts here. Give each scenario its own file.");
@@ -341,9 +362,7 @@ Document read_document(const std::string& text, const std::string& file, const J
 
 bool is_manifest(const std::string& text) {
   try {
-    return std::ranges::any_of(load(text, ""), [](const YAML::Node& document) {
-      return document.IsMap() && document["apiVersion"] && document["kind"];
-    });
+    return std::ranges::any_of(load(text, ""), is_kubernetes_object);
   } catch (const ScenarioError&) {
     return false;  // Reading it as a scenario will say what is wrong.
   }

@@ -165,8 +165,8 @@ void check_setup(const Document& document) {
   for (const bool restarted : {false, true}) {
     // As a host list, a count that is out of range would name one host.
     const Json nodes = section(setup_of(document, restarted)["cluster"], "nodes");
-    if (nodes.is_string() &&
-        nodes.get<std::string>().find_first_not_of("+-.0123456789") == std::string::npos) {
+    if (nodes.is_string() && nodes.get<std::string>().find_first_not_of("+-.0123456789") >=
+                                 nodes.get<std::string>().find(' ')) {
       document.refuse(restarted ? "launcher.after_restart.cluster.nodes" : "cluster.nodes",
                       fmt::format("nodes is {}, but must be a host list or a count from 1 to {}.",
                                   nodes.dump(), kMaxNodes));

@@ -320,6 +320,7 @@ Json make_schema() {
   Json schema{{"$schema", "http://json-schema.org/draft-07/schema#"},
               {"title", "Lockstep scenario"}};
   schema.update(section({
+      {"$schema", text(), "For editors."},
       {"version", integer(1, kScenarioVersion), "Of the format."},
       {"name", text(), "By default that of the file."},
       {"description", text(), ""},

@@ -1,8 +1,10 @@
 #include "lockstep/mocks/launchers/internal/manifest.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
+#include <fmt/ranges.h>
 #include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/yaml.h>
 
@@ -47,6 +49,15 @@ class Field {
     for (const auto& entry : *node_)
       found.emplace_back(entry.first.Scalar(), entry.first.Mark().line + 1);
     return found;
+  }
+
+  /// For a map in which a mistyped key would silently change the job.
+  void allow_only(std::initializer_list<std::string_view> known) const {
+    for (const auto& [key, key_line] : keys()) {
+      if (key == "<<" || std::ranges::count(known, key) > 0) continue;
+      refuse(key_line, "Kubernetes does not know the key \"{}\" in {}, which takes {}.", key, name_,
+             fmt::join(known, ", "));
+    }
   }
 
   std::string text(const std::string& otherwise = "") const {
@@ -156,6 +167,8 @@ Replicas read_replicas(const Field& spec) {
       replicas.gpus = container["resources"][bound][resource].number(*replicas.gpus);
     }
   }
+  spec.allow_only({"replicas", "restartPolicy", "template"});
+  container["resources"].allow_only({"claims", "limits", "requests"});
   for (const Field& port : container["ports"].items()) {
     if (port["name"].text() == "pytorchjob-port")
       replicas.port = port["containerPort"].number(replicas.port);
