@@ -81,15 +81,19 @@ def benchmarks(program: str, pattern: str) -> list[dict[str, float]]:
     return sorted(medians, key=lambda x: (x["family_index"], x["per_family_instance_index"]))
 
 
+def amount(value: float, unit: str) -> str:
+    return f"{float(f'{value:.3g}'):,g} {unit}"
+
+
 def faster(work: str, ours: float, name: str, theirs: float, unit: str, least: float) -> Row:
     result, target = f"{theirs / ours:.2f} times as fast", f"at least {least}"
-    mine, other = f"{ours:.3g} {unit}", f"{name}, {theirs:.3g} {unit}"
+    mine, other = amount(ours, unit), f"{name}, {amount(theirs, unit)}"
     return work, mine, other, result, target, theirs / ours >= least
 
 
 def costs(work: str, ours: float, name: str, base: float, unit: str, most: float) -> Row:
     result, target = f"{ours / base:.2f} times", f"at most {most}"
-    mine, other = f"{ours:.3g} {unit}", f"{name}, {base:.3g} {unit}"
+    mine, other = amount(ours, unit), f"{name}, {amount(base, unit)}"
     return work, mine, other, result, target, ours / base <= most
 
 
