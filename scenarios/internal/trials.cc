@@ -56,7 +56,9 @@ std::string serve(const std::string& file, bool only_last_attempt, const std::st
     seen.outcome = seen.last_outcome = Outcome::kMisconfigured;
     seen.message = error.what();
   }
-  return to_text(Json(seen));
+  Json reply;
+  to_json(reply, seen);  // By name, since GCC may have decided earlier that no conversion exists.
+  return to_text(reply);
 }
 
 Trial read_reply(const Reply& reply) {
