@@ -39,8 +39,19 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "refused",
+    hdrs = ["internal/refused.h"],
+    visibility = ["//tools:__pkg__"],
+    deps = [
+        "//mocks/launchers:job_file",
+        "//mocks/report",
+    ],
+)
+
+lockstep_library(
     name = "run",
     srcs = [
+        "free_port.cc",
         "internal/restarts.cc",
         "ranks.cc",
         "run.cc",
@@ -52,6 +63,7 @@ lockstep_library(
         "run.h",
     ],
     deps = [
+        ":refused",
         ":scratch_folder",
         ":seed",
         "//framework:require",
@@ -221,6 +233,7 @@ lockstep_test(
         ":gates",
         ":matchers",
         ":run",
+        ":scratch_folder",
         "//framework",
         "//mocks/gpu:visible_devices",
     ],

@@ -1,12 +1,10 @@
 // A real port for a test's own server.
 #pragma once
 
-#include "lockstep/framework/host/internal/network.h"
-
 namespace lockstep::test {
 
 /// A TCP port on loopback on which nothing listens at this moment, in any mode. A rank's
 /// Host::free_port, in contrast, belongs to the made-up cluster.
-inline int free_port() { return lockstep::internal::free_port(); }
+int free_port();
 
 }  // namespace lockstep::test

@@ -1,5 +1,7 @@
 // Launches in the simulator: rendezvous, which GPUs get touched, and what reaches the Trainer.
 
+#include <fstream>
+
 #include <gmock/gmock.h>
 
 #include "lockstep/framework/host/forwarding_host.h"
@@ -9,6 +11,7 @@
 #include "lockstep/testing/matchers.h"
 #include "lockstep/testing/ranks.h"
 #include "lockstep/testing/run.h"
+#include "lockstep/testing/scratch_folder.h"
 
 namespace lockstep::test {
 namespace {
@@ -87,6 +90,15 @@ TEST(Rendezvous, TwoJobsOnOneHostPickDifferentPorts) {
   EXPECT_THAT(
       run({.gpus_per_node = 7, .env = {{"MASTER_PORT", "12910"}}, .launcher = jobs}, program),
       EndedIn(Outcome::kMisconfigured, AllOf(HasSubstr("12910"), HasSubstr("MASTER_PORT"))));
+}
+
+TEST(Script, OneThatIsRefusedKeepsTheWarningsThatSayWhy) {
+  const ScratchFolder folder;
+  const auto script = folder.path() / "job.sh";
+  std::ofstream(script) << "#!/bin/bash\nset -e\n#SBATCH --nodes=2\nsrun --nodes=2 ./train\n";
+  EXPECT_THAT(run({.nodes = 2, .launcher = SlurmLauncher{.script = script}}, [] {}),
+              AllOf(EndedIn(Outcome::kMisconfigured, HasSubstr("job.sh:4:")),
+                    HasFinding("ignored_directive", HasSubstr("job.sh:3:"))));
 }
 
 TEST(Gather, GivesNothingToRanksOffTheRoot) {

@@ -11,6 +11,7 @@
 #include "lockstep/mocks/process/processes.h"
 #include "lockstep/mocks/sim/internal/capacity.h"
 #include "lockstep/mocks/sim/simulation.h"
+#include "lockstep/testing/internal/refused.h"
 #include "lockstep/testing/internal/restarts.h"
 #include "lockstep/testing/internal/seed_in_use.h"
 #include "lockstep/testing/scratch_folder.h"
@@ -67,8 +68,7 @@ Report attempt(const RunOptions& options, internal::Restarts& restarts,
     processes = restarts.launch(options.launcher, cluster);
     internal::check_capacity(std::ssize(processes.processes));
   } catch (const MisconfigurationError& error) {
-    return {.outcome = Outcome::kMisconfigured,
-            .message = fmt::format("misconfigured: {}", error.what())};
+    return internal::refused(error);
   }
   // Restarted processes are new ones, whose unseeded generators start elsewhere.
   const uint64_t seed =

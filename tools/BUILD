@@ -64,6 +64,7 @@ lockstep_library(
         "//mocks/launchers:job_file",
         "//mocks/sim",
         "//scenarios",
+        "//testing:refused",
         "//testing:scratch_folder",
     ],
 )

@@ -10,6 +10,7 @@
 #include "lockstep/mocks/launchers/job_file.h"
 #include "lockstep/mocks/sim/simulation.h"
 #include "lockstep/scenarios/scenario.h"
+#include "lockstep/testing/internal/refused.h"
 #include "lockstep/testing/scratch_folder.h"
 #include "lockstep/tools/run_command.h"
 #include "lockstep/tools/terminal.h"
@@ -125,11 +126,7 @@ int check_command(const CheckArguments& arguments, std::ostream& out) {
     const JobFile job = test::read_job_file(arguments.file);
     result.report = simulate_job(arguments, job);
   } catch (const test::JobFileError& error) {
-    result.report = {.outcome = Outcome::kMisconfigured,
-                     .message = fmt::format("misconfigured: {}", error.what())};
-    for (const auto& [code, message] : error.warnings()) {
-      result.report.findings.push_back({.code = code, .message = message});
-    }
+    result.report = test::internal::refused(error);
   }
   if (result.report.outcome != Outcome::kCompleted) {
     result.unmet = {

@@ -16,6 +16,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/host.h"
 #include "lockstep/framework/host/internal/descriptor.h"
 #include "lockstep/mocks/process/internal/fork.h"
 #include "lockstep/mocks/process/processes.h"
