@@ -142,12 +142,29 @@ void refuse_other_schedulers(const std::string& text) {
   }
 }
 
+/// A backslash before a blank escapes that blank, where it was meant to escape the line's end.
+void warn_of_broken_continuations(const std::string& text, Remarks& remarks) {
+  const auto lines = lockstep::internal::split(text, '\n');
+  for (int number = 1; number < std::ssize(lines); ++number) {
+    const std::string_view line = lockstep::internal::trim(lines[number - 1]);
+    const size_t backslashes = line.size() - (line.find_last_not_of('\\') + 1);
+    if (backslashes % 2 == 0 || lines[number - 1].ends_with('\\') || line.starts_with('#') ||
+        lockstep::internal::trim(lines[number]).empty()) {
+      continue;
+    }
+    remarks.warn("broken_continuation", number,
+                 "A blank follows the backslash, so the command ends here and the next line runs "
+                 "as another. Remove the blank.");
+  }
+}
+
 JobFile read_script(const std::string& text, const std::string& file_name,
                     const JobFileOptions& settings, Remarks& remarks) {
   refuse_other_schedulers(text);
   Options options;
   options.add({"job-name", {std::string(base_name(file_name))}});
   options.add(read_directives(text, remarks));
+  warn_of_broken_continuations(text, remarks);
   options.add(submission_options(settings.cluster ? settings.cluster->env : Variables{},
                                  settings.sbatch_options));
 

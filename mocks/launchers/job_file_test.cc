@@ -101,6 +101,21 @@ TEST(JobFile, EachShapeGivesItsTopology) {
   }
 }
 
+TEST(Script, ABlankAfterABackslashEndsTheCommandAndIsNamed) {
+  const auto read_with = [](const std::string& line_end) {
+    return parse_job_file(script("srun ./train --lr 1" + line_end + "  --devices 2"), "j");
+  };
+  for (const std::string broken : {" \\ \n", "\\ \n", " \\\t\n", " \\   \n"}) {
+    EXPECT_EQ(read_with(broken).devices, std::nullopt);
+    EXPECT_THAT(read_with(broken).launch.warnings,
+                ElementsAre(IsWarning("broken_continuation", "j:3: A blank follows")));
+  }
+  EXPECT_EQ(read_with(" \\\n").devices, "2");
+  for (const std::string harmless : {" \\\n", " \\\\ \n", " \\ \n\n", "\n# \\ \n"}) {
+    EXPECT_THAT(read_with(harmless).launch.warnings, IsEmpty()) << harmless;
+  }
+}
+
 TEST(Script, AMarkerThatIsACommandEndsTheDirectives) {
   const JobFile job = read("marker_as_command.sbatch");
   EXPECT_THAT(job.launch.processes, SizeIs(4));
