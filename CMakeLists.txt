@@ -68,7 +68,8 @@ function(lockstep_library name type)
   add_library(Lockstep::${name} ALIAS lockstep_${name})
   set_target_properties(lockstep_${name} PROPERTIES EXPORT_NAME ${name} ${in_units})
   if(PROJECT_IS_TOP_LEVEL)
-    install(TARGETS lockstep_${name} EXPORT Lockstep)
+    install(TARGETS lockstep_${name} EXPORT Lockstep
+      OBJECTS DESTINATION "${CMAKE_INSTALL_LIBDIR}/lockstep")
   endif()
 endfunction()
 
@@ -91,14 +92,14 @@ target_precompile_headers(lockstep_framework
 if(TARGET torch_cuda)
   find_path(LOCKSTEP_NCCL_INCLUDE_DIR nccl.h REQUIRED
     HINTS ${TORCH_INCLUDE_DIRS} "${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include")
-  # Linked whole and first, this takes the place of the framework's own nccl.cc.
-  lockstep_library(nccl STATIC)
+  # Objects are linked before any library, so this takes the place of the framework's own nccl.cc.
+  lockstep_library(nccl OBJECT)
   target_sources(lockstep_nccl PRIVATE framework/host/internal/nccl.cc)
   target_compile_definitions(lockstep_nccl PRIVATE USE_C10D_NCCL)
   target_include_directories(lockstep_nccl SYSTEM PRIVATE "${LOCKSTEP_NCCL_INCLUDE_DIR}")
   target_link_libraries(lockstep_nccl PUBLIC lockstep_framework torch)
   lockstep_library(cuda INTERFACE)
-  target_link_libraries(lockstep_cuda INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,Lockstep::nccl>")
+  target_link_libraries(lockstep_cuda INTERFACE lockstep_nccl "$<TARGET_OBJECTS:Lockstep::nccl>")
 endif()
 
 if(LOCKSTEP_HARNESS)
