@@ -3,7 +3,10 @@ load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 lockstep_library(
     name = "plain_reducer",
     hdrs = ["internal/plain_reducer.h"],
-    visibility = ["//mocks/gpu:__pkg__"],
+    visibility = [
+        "//mocks/gpu:__pkg__",
+        "//tools/benchmarks:__pkg__",
+    ],
 )
 
 lockstep_library(

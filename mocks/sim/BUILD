@@ -13,6 +13,7 @@ lockstep_library(
         "internal/scheduler.h",
     ],
     torch = False,
+    visibility = ["//tools/benchmarks:__pkg__"],
     deps = [
         "//framework:digest",
         "//framework:errors",

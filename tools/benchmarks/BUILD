@@ -28,6 +28,18 @@ lockstep_binary(
 )
 
 lockstep_binary(
+    name = "floor_benchmark",
+    testonly = True,
+    srcs = ["floor_benchmark.cc"],
+    deps = [
+        ":jobs",
+        "//framework/strategies:plain_reducer",
+        "//mocks/sim:scheduler",
+        "//third_party:benchmark",
+    ],
+)
+
+lockstep_binary(
     name = "gloo_benchmark",
     srcs = ["gloo_benchmark.cc"],
     deps = [":jobs"],
