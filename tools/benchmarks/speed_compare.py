@@ -17,7 +17,8 @@ BIN = Path("bazel-bin").absolute()
 LOCKSTEP = BIN / "tools/lockstep"
 PEERS = Path(__file__).absolute().with_name("peers")
 # Work, Lockstep, compared with, result, target, whether it is met.
-Row = tuple[str, str, str, str, str, bool]
+Row = tuple[str, str, str, str, str, bool | None]
+MET = {True: "yes", False: "**no**", None: ""}
 
 
 @dataclass
@@ -113,6 +114,9 @@ def steps() -> Iterator[Row]:
     bare, cpu, gpu, many = (x["real_time"] for x in found)
     yield costs("A rank's step, 64 ranks", cpu, "A bare step", bare, "µs", 3)
     yield costs("The same on virtual GPUs", gpu, "A bare step", bare, "µs", 4)
+    (floor,) = benchmarks("tools/benchmarks/floor_benchmark", "step_in_turn/64")
+    least, ratio = amount(floor["real_time"], "µs"), f"{floor['real_time'] / bare:.2f} times"
+    yield "The floor of both", least, f"A bare step, {amount(bare, 'µs')}", ratio, "", None
     yield costs("A rank's step, 4,096 ranks", many, "64 ranks", cpu, "µs", 1.5)
 
 
@@ -172,7 +176,7 @@ def main() -> None:
     print("| Work | Lockstep | Compared with | Result | Target | Met |\n" + "|---" * 6 + "|")
     for part in parts:
         for *cells, met in part() if part.__name__ in chosen or not chosen else ():
-            print("|", " | ".join([*cells, "yes" if met else "**no**"]), "|", flush=True)
+            print("|", " | ".join([*cells, MET[met]]), "|", flush=True)
 
 
 if __name__ == "__main__":
