@@ -17,16 +17,6 @@ namespace {
 
 using test::internal::Semaphore;
 
-class FinishedWork : public c10d::Work {
- public:
-  explicit FinishedWork(const std::vector<at::Tensor>& tensors) { future_->markCompleted(tensors); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
-
- private:
-  c10::intrusive_ptr<c10::ivalue::Future> future_ =
-      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-};
-
 // An all-reduce wakes the next thread of a ring, and waits until the turn has come round.
 class Ring : public c10d::ProcessGroup {
  public:
@@ -37,7 +27,9 @@ class Ring : public c10d::ProcessGroup {
                                            const c10d::AllreduceOptions& /*options*/) override {
     next_.release();
     own_.acquire();
-    return c10::make_intrusive<FinishedWork>(tensors);
+    const auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(tensors);
+    return c10d::Work::create_from_future(future);
   }
 
  private:

@@ -92,10 +92,11 @@ def faster(work: str, ours: float, name: str, theirs: float, unit: str, least: f
     return work, mine, other, result, target, theirs / ours >= least
 
 
-def costs(work: str, ours: float, name: str, base: float, unit: str, most: float) -> Row:
-    result, target = f"{ours / base:.2f} times", f"at most {most}"
+def costs(work: str, ours: float, name: str, base: float, unit: str, most: float | None) -> Row:
+    result = f"{ours / base:.2f} times"
+    target, met = ("", None) if most is None else (f"at most {most}", ours / base <= most)
     mine, other = amount(ours, unit), f"{name}, {amount(base, unit)}"
-    return work, mine, other, result, target, ours / base <= most
+    return work, mine, other, result, target, met
 
 
 def commands() -> Iterator[Row]:
@@ -115,8 +116,7 @@ def steps() -> Iterator[Row]:
     yield costs("A rank's step, 64 ranks", cpu, "A bare step", bare, "µs", 3)
     yield costs("The same on virtual GPUs", gpu, "A bare step", bare, "µs", 4)
     (floor,) = benchmarks("tools/benchmarks/floor_benchmark", "step_in_turn/64")
-    least, ratio = amount(floor["real_time"], "µs"), f"{floor['real_time'] / bare:.2f} times"
-    yield "The floor of both", least, f"A bare step, {amount(bare, 'µs')}", ratio, "", None
+    yield costs("The floor of both", floor["real_time"], "A bare step", bare, "µs", None)
     yield costs("A rank's step, 4,096 ranks", many, "64 ranks", cpu, "µs", 1.5)
 
 
