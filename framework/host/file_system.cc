@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -97,14 +98,29 @@ void DiskFileSystem::remove(const Path& path) {
 
 void write_atomically(FileSystem& files, const std::filesystem::path& path,
                       std::string_view bytes) {
+  write_atomically(files, path, [&](const ByteSink& sink) { sink(bytes); });
+}
+
+void write_atomically(FileSystem& files, const std::filesystem::path& path,
+                      const std::function<void(const ByteSink&)>& produce) {
+  constexpr size_t kBufferBytes = size_t{4} << 20;
   const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
   const std::filesystem::path partial = path.string() + ".partial";
   files.create_directories(folder);
+  bool begun = false;
+  const auto put = [&](std::string_view bytes) {
+    std::exchange(begun, true) ? files.append(partial, bytes) : files.write(partial, bytes);
+  };
   try {
-    files.write(partial, bytes);
+    std::string buffer;
+    produce([&](std::string_view piece) {
+      if (buffer.size() + piece.size() > kBufferBytes) put(std::exchange(buffer, {}));
+      piece.size() > kBufferBytes ? put(piece) : void(buffer += piece);
+    });
+    put(buffer);
     files.sync(partial);
     files.rename(partial, path);
-  } catch (const IoError&) {
+  } catch (const std::exception&) {
     files.remove(partial);
     throw;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -56,5 +57,11 @@ class DiskFileSystem : public FileSystem {
 /// Writes a file, and its folder if need be, so that a crash or a full disk at any point leaves
 /// either the old contents or the new ones.
 void write_atomically(FileSystem& files, const std::filesystem::path& path, std::string_view bytes);
+
+/// The same, for a file that `produce` hands over piece by piece, and that is never whole in
+/// memory.
+using ByteSink = std::function<void(std::string_view)>;
+void write_atomically(FileSystem& files, const std::filesystem::path& path,
+                      const std::function<void(const ByteSink&)>& produce);
 
 }  // namespace lockstep

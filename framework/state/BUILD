@@ -3,10 +3,14 @@ load("//tools/build:defs.bzl", "lockstep_library")
 lockstep_library(
     name = "state",
     srcs = [
+        "internal/archive.cc",
+        "internal/deferred.cc",
         "pickle.cc",
         "state.cc",
     ],
     hdrs = [
+        "internal/archive.h",
+        "internal/deferred.h",
         "pickle.h",
         "state.h",
     ],
