@@ -11,8 +11,14 @@ lockstep_library(
 
 lockstep_library(
     name = "collectives",
-    srcs = ["communicator.cc"],
-    hdrs = ["communicator.h"],
+    srcs = [
+        "communicator.cc",
+        "internal/agreement.cc",
+    ],
+    hdrs = [
+        "communicator.h",
+        "internal/agreement.h",
+    ],
     deps = [
         ":label",
         "//framework:digest",

@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 
 #include "lockstep/framework/internal/digest.h"
+#include "lockstep/framework/state/internal/archive.h"
 #include "lockstep/framework/state/pickle.h"
 
 namespace lockstep {
@@ -27,7 +28,7 @@ std::vector<c10::IValue> decode(const std::vector<at::Tensor>& rows) {
     const at::Tensor on_host = row.cpu();
     uint64_t size = 0;
     std::memcpy(&size, on_host.const_data_ptr(), sizeof size);
-    values.push_back(from_bytes(bytes_of(on_host).substr(sizeof size, size)));
+    values.push_back(internal::read_archive(bytes_of(on_host).substr(sizeof size, size)));
   }
   return values;
 }
@@ -38,7 +39,16 @@ std::vector<at::Tensor> empty_like_each(const at::Tensor& tensor, int count) {
   return at::empty(shape, tensor.options()).unbind();
 }
 
+PendingCollective copied(const at::Tensor& output, const at::Tensor& input) {
+  output.copy_(input);
+  return {};
+}
+
 }  // namespace
+
+void PendingCollective::wait() {
+  if (work_) std::exchange(work_, nullptr)->wait();
+}
 
 Communicator::Communicator(c10::intrusive_ptr<c10d::ProcessGroup> group, at::Device device)
     : group_(std::move(group)),
@@ -53,20 +63,55 @@ void Communicator::barrier(std::string_view purpose, CallSite site) const {
   group_->barrier(options)->wait();
 }
 
-void Communicator::all_reduce(const at::Tensor& tensor, Op op, std::string_view purpose,
-                              CallSite site) const {
-  if (!group_) return;
+PendingCollective Communicator::start_all_reduce(const at::Tensor& tensor, Op op,
+                                                 std::string_view purpose, CallSite site) const {
+  if (!group_) return {};
   const ScopedLabel label(purpose, site);
   std::vector<at::Tensor> tensors{tensor.detach()};
-  group_->allreduce(tensors, {.reduceOp = op})->wait();
+  return PendingCollective(group_->allreduce(tensors, {.reduceOp = op}));
+}
+
+PendingCollective Communicator::start_broadcast(const at::Tensor& tensor, int root,
+                                                std::string_view purpose, CallSite site) const {
+  if (!group_) return {};
+  const ScopedLabel label(purpose, site);
+  std::vector<at::Tensor> tensors{tensor.detach()};
+  return PendingCollective(group_->broadcast(tensors, {.rootRank = root}));
+}
+
+// LibTorch 2.13 renames these two collectives, but only the old names are in every release.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
+PendingCollective Communicator::start_all_gather(const at::Tensor& all, const at::Tensor& own,
+                                                 std::string_view purpose, CallSite site) const {
+  at::Tensor output = all.detach().view({-1});
+  at::Tensor input = own.detach().view({-1});
+  if (world_size() == 1) return copied(output, input);
+  const ScopedLabel label(purpose, site);
+  return PendingCollective(group_->_allgather_base(output, input));
+}
+
+PendingCollective Communicator::start_reduce_scatter(const at::Tensor& own, const at::Tensor& all,
+                                                     std::string_view purpose,
+                                                     CallSite site) const {
+  at::Tensor output = own.detach().view({-1});
+  at::Tensor input = all.detach().view({-1});
+  if (world_size() == 1) return copied(output, input);
+  const ScopedLabel label(purpose, site);
+  return PendingCollective(group_->_reduce_scatter_base(output, input));
+}
+
+#pragma GCC diagnostic pop
+
+void Communicator::all_reduce(const at::Tensor& tensor, Op op, std::string_view purpose,
+                              CallSite site) const {
+  start_all_reduce(tensor, op, purpose, site).wait();
 }
 
 void Communicator::broadcast(const at::Tensor& tensor, int root, std::string_view purpose,
                              CallSite site) const {
-  if (!group_) return;
-  const ScopedLabel label(purpose, site);
-  std::vector<at::Tensor> tensors{tensor.detach()};
-  group_->broadcast(tensors, {.rootRank = root})->wait();
+  start_broadcast(tensor, root, purpose, site).wait();
 }
 
 std::vector<at::Tensor> Communicator::all_gather(const at::Tensor& tensor, std::string_view purpose,
@@ -113,7 +158,8 @@ std::string Communicator::broadcast_text(std::string_view text, int root, std::s
 
 c10::IValue Communicator::broadcast_value(const c10::IValue& value, int root,
                                           std::string_view purpose, CallSite site) const {
-  return from_bytes(broadcast_text(rank() == root ? to_bytes(value) : "", root, purpose, site));
+  return internal::read_archive(
+      broadcast_text(rank() == root ? to_bytes(value) : "", root, purpose, site));
 }
 
 at::Tensor Communicator::padded_bytes(const c10::IValue& value, std::string_view purpose,

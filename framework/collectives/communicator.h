@@ -1,8 +1,12 @@
-// Blocking collectives over a c10d process group, labelled with their purpose and call site.
+// Collectives over a c10d process group, labelled with their purpose and call site.
 //
 //   const Communicator ranks(group, torch::Device("cuda:1"));
 //   ranks.all_reduce(total);
 //   path = ranks.broadcast_value(path).toStringRef();
+//
+//   PendingCollective sum = ranks.start_all_reduce(gradient);
+//   ...                                    // Other work, which leaves `gradient` alone.
+//   sum.wait();
 #pragma once
 
 #include <source_location>
@@ -17,6 +21,21 @@
 #include "lockstep/framework/collectives/label.h"
 
 namespace lockstep {
+
+/// A collective that has been started. Its tensors must not be used until it has been waited for.
+class [[nodiscard]] PendingCollective {
+ public:
+  /// One that is finished.
+  PendingCollective() = default;
+  explicit PendingCollective(c10::intrusive_ptr<c10d::Work> work) : work_(std::move(work)) {}
+
+  /// Under NCCL this orders the current stream, and does not hold the host. A second call does
+  /// nothing.
+  void wait();
+
+ private:
+  c10::intrusive_ptr<c10d::Work> work_;
+};
 
 /// Every rank must make the same calls in the same order. Ranks that give different purposes to one
 /// collective are reported by the harness. Cheap to copy.
@@ -41,6 +60,24 @@ class Communicator {
                CallSite site = std::source_location::current()) const;
 
   // These hand their tensors to the backend as they are, so its rules on devices apply.
+
+  /// In place.
+  PendingCollective start_all_reduce(const at::Tensor& tensor, Op op = Op::SUM,
+                                     std::string_view purpose = {},
+                                     CallSite site = std::source_location::current()) const;
+  /// In place.
+  PendingCollective start_broadcast(const at::Tensor& tensor, int root = 0,
+                                    std::string_view purpose = {},
+                                    CallSite site = std::source_location::current()) const;
+  /// Fills `all` with every rank's `own`, in rank order. Both must be contiguous.
+  PendingCollective start_all_gather(const at::Tensor& all, const at::Tensor& own,
+                                     std::string_view purpose = {},
+                                     CallSite site = std::source_location::current()) const;
+  /// Fills `own` with this rank's equal part of the sum of everyone's `all`. Both must be
+  /// contiguous.
+  PendingCollective start_reduce_scatter(const at::Tensor& own, const at::Tensor& all,
+                                         std::string_view purpose = {},
+                                         CallSite site = std::source_location::current()) const;
 
   /// In place.
   void all_reduce(const at::Tensor& tensor, Op op = Op::SUM, std::string_view purpose = {},
