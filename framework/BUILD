@@ -22,6 +22,21 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "overrides",
+    hdrs = ["internal/overrides.h"],
+    torch = False,
+    visibility = ["//:__subpackages__"],
+)
+
+lockstep_library(
+    name = "shared_memory",
+    srcs = ["internal/shared_memory.cc"],
+    hdrs = ["internal/shared_memory.h"],
+    visibility = ["//:__subpackages__"],
+    deps = [":errors"],
+)
+
+lockstep_library(
     name = "require",
     hdrs = ["internal/require.h"],
     torch = False,

@@ -16,6 +16,7 @@ lockstep_library(
     visibility = ["//visibility:public"],
     deps = [
         "//framework:digest",
+        "//framework:shared_memory",
         "//framework/collectives",
         "//framework/host",
         "//framework/module",

@@ -6,17 +6,15 @@
 #include "lockstep/framework/checkpoint/internal/file.h"
 #include "lockstep/framework/checkpoint/internal/fit.h"
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/internal/shared_memory.h"
 #include "lockstep/framework/module/hooks.h"
 
 namespace lockstep {
 
 State state_dict(const torch::nn::Module& module) {
   State weights;
-  for (const auto& tensors : {module.named_parameters(), module.named_buffers()}) {
-    for (const auto& tensor : tensors) {
-      if (tensor.value().defined()) weights.set(tensor.key(), tensor.value().detach());
-    }
-  }
+  for (const auto& [name, tensor] : internal::named_tensors(module))
+    weights.set(name, tensor.detach());
   return weights;
 }
 

@@ -7,6 +7,7 @@ lockstep_library(
     visibility = ["//visibility:public"],
     deps = [
         "//framework:require",
+        "//framework:shared_memory",
         "//framework/collectives",
         "//framework/data",
         "//framework/plan",

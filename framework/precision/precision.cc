@@ -4,18 +4,17 @@
 #include <ATen/autocast_mode.h>
 
 #include "lockstep/framework/internal/require.h"
+#include "lockstep/framework/internal/shared_memory.h"
 
 namespace lockstep {
 
 // Not Module::to(dtype), which would convert integer buffers too.
 void DoublePrecision::convert_module(torch::nn::Module& module) const {
-  for (const auto& tensors : {module.parameters(), module.buffers()}) {
-    for (const at::Tensor& tensor : tensors) {
-      if (tensor.defined() && tensor.is_floating_point()) {
-        tensor.set_data(tensor.detach().to(at::kDouble));
-      }
-    }
+  const internal::SharedMemory shared(module);
+  for (const auto& [name, tensor] : internal::named_tensors(module)) {
+    if (tensor.is_floating_point()) tensor.set_data(tensor.detach().to(at::kDouble));
   }
+  shared.restore();
 }
 
 Batch DoublePrecision::convert_batch(const Batch& batch) const {
