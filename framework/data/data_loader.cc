@@ -1,6 +1,7 @@
 #include "lockstep/framework/data/data_loader.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include <fmt/format.h>
 
@@ -9,20 +10,65 @@
 #include "lockstep/framework/errors.h"
 
 namespace lockstep {
+namespace {
+
+/// Puts every read of a dataset after the prefetches that were started before it. Loaders may share
+/// a dataset, and different datasets may share a file or a cache, so the process has one queue.
+class ReadQueue {
+ public:
+  Batch read(Dataset& dataset, std::span<const int64_t> rows) {
+    if (!prefetching_) wait_for(replace_last({}));
+    return dataset.get(rows);
+  }
+
+  std::future<Batch> prefetch(std::shared_ptr<Dataset> dataset, std::vector<int64_t> rows) {
+    if (prefetching_) return {};
+    std::promise<void> turn;
+    std::shared_future<void> before = replace_last(turn.get_future());
+    return std::async(std::launch::async,
+                      [dataset = std::move(dataset), rows = std::move(rows),
+                       before = std::move(before), turn = std::move(turn)]() mutable {
+                        const std::promise<void> ends_with_this_call = std::move(turn);
+                        prefetching_ = true;
+                        wait_for(before);
+                        return dataset->get(rows);
+                      });
+  }
+
+ private:
+  static void wait_for(const std::shared_future<void>& turn) {
+    if (turn.valid()) turn.wait();
+  }
+
+  /// Returns the last one, and keeps it unless `next` is valid.
+  std::shared_future<void> replace_last(std::shared_future<void> next) {
+    const std::scoped_lock lock(mutex_);
+    return next.valid() ? std::exchange(last_, std::move(next)) : last_;
+  }
+
+  /// A dataset may read through a loader of its own, which must not wait for its caller.
+  static inline thread_local bool prefetching_ = false;
+  std::mutex mutex_;
+  std::shared_future<void> last_;
+};
+
+ReadQueue& read_queue() {
+  static auto* const queue = new ReadQueue;
+  return *queue;
+}
+
+}  // namespace
 
 std::optional<Batch> Batches::next() {
   if (done()) return std::nullopt;
   if (!dataset_) return std::exchange(ahead_, std::nullopt);
   begin_ = end_;
   end_ = std::min(begin_ + batch_size_, indices_.size());
-  Batch batch = fetching_.valid() ? fetching_.get() : dataset_->get(last_indices());
+  Batch batch = fetching_.valid() ? fetching_.get() : read_queue().read(*dataset_, last_indices());
   if (prefetch_ && !done()) {
     const auto next =
         std::span(indices_).subspan(end_, std::min(batch_size_, indices_.size() - end_));
-    fetching_ = std::async(std::launch::async,
-                           [dataset = dataset_, rows = std::vector(next.begin(), next.end())] {
-                             return dataset->get(rows);
-                           });
+    fetching_ = read_queue().prefetch(dataset_, {next.begin(), next.end()});
   }
   return batch;
 }

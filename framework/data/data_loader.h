@@ -36,8 +36,8 @@ struct LoaderOptions {
   bool drop_last = false;
   std::optional<uint64_t> seed;  ///< For shuffling. By default that of seed_everything, or 0.
   /// Fetches the next batch on another thread while this one is used. The dataset must then not
-  /// draw from the default generator, or runs cannot be repeated, and must keep to the CPU. If
-  /// validation reads the same dataset, its `get` may run on two threads at once.
+  /// draw from the default generator, or runs cannot be repeated, and must keep to the CPU. No
+  /// loader reads any dataset while that thread does.
   bool prefetch = false;
 };
 

@@ -31,6 +31,27 @@ TEST(Sampler, ManyRanksGetTheSamePermutationsAsOne) {
   }
 }
 
+TEST(DataLoader, NoReadOvertakesAPrefetchOfAnotherLoader) {
+  struct Recording : Dataset {
+    int64_t size() const override { return 200; }
+    Batch get(std::span<const int64_t> indices) override {
+      seen.push_back(indices[0]);
+      return at::zeros({1});
+    }
+    std::vector<int64_t> seen;
+  };
+  const auto dataset = std::make_shared<Recording>();
+  Batches even = DataLoader(dataset, {.prefetch = true}).open({0, 2});
+  Batches odd = DataLoader(dataset).open({1, 2});
+  std::vector<int64_t> expected{0};
+  for (int64_t i = 0; i < 99; ++i) {
+    even.next();
+    odd.next();
+    expected.insert(expected.end(), {2 * i + 2, 2 * i + 1});
+  }
+  EXPECT_EQ(dataset->seen, expected);
+}
+
 TEST(DataLoader, EvaluationShardsPartitionAnyDataset) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {

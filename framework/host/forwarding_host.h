@@ -40,6 +40,10 @@ class ForwardingHost : public Host {
                             const SubgroupOptions& options) override {
     return target_->new_group(parent, options);
   }
+  at::Tensor same_on_every_rank(const std::string& key,
+                                const std::function<at::Tensor()>& make) override {
+    return target_->same_on_every_rank(key, make);
+  }
   void catch_signal(int signal, bool caught) override { target_->catch_signal(signal, caught); }
   int take_signal() override { return target_->take_signal(); }
   FileSystem& files() const override { return target_->files(); }

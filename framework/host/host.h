@@ -8,6 +8,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -80,6 +81,13 @@ class Host : public Machine {
   /// Every member must call it, in the same order among their subgroups. Others get null.
   virtual ProcessGroupPtr new_group(const ProcessGroupPtr& parent,
                                     const SubgroupOptions& options) = 0;
+
+  /// Returns what `make` would. Every rank gets the same for one `key`, and none changes it, so a
+  /// host of several ranks may make it once for all.
+  virtual at::Tensor same_on_every_rank(const std::string& /*key*/,
+                                        const std::function<at::Tensor()>& make) {
+    return make();
+  }
 
   /// While `caught`, the signal does nothing but wait for take_signal().
   virtual void catch_signal(int signal, bool caught) = 0;
