@@ -2,6 +2,7 @@
 // options against the machine and its launcher.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,15 +18,32 @@ enum class PrecisionKind { kFloat32, kFloat64, kBFloat16Mixed, kFloat16Mixed };
 /// How a strategy gets its processes when no launcher has started them.
 enum class Launching { kNone, kRelaunch, kSpawn };
 
-/// How the model is laid over the devices.
+/// What a strategy needs of the machines. It is all that a Plan is laid out from.
+struct StrategyNeeds {
+  bool process_group = false;   ///< It may span processes and nodes, which then meet.
+  bool several_gpus = false;    ///< One process drives several GPUs, so it cannot run on the CPU.
+  bool full_precision = false;  ///< It cannot run under 16-bit mixed precision.
+};
+
+/// Names for the needs of Lockstep's own strategies.
 enum class Replication { kNone, kDdp, kInProcess, kInProcessAndDdp, kPipeline };
 
-/// The parts that a strategy is composed of.
+/// What a strategy says of itself before anything is started.
 struct StrategyKind {
   std::string name = "single";
   Launching launching = Launching::kNone;
   Replication replication = Replication::kNone;
   int zero_stage = 0;
+  /// For a strategy that is like none of those. Where they cannot be met, the job is refused.
+  std::optional<StrategyNeeds> own_needs;
+
+  StrategyNeeds needs() const {
+    using enum Replication;
+    return own_needs.value_or(
+        StrategyNeeds{.process_group = replication != kNone && replication != kInProcess,
+                      .several_gpus = replication == kInProcess || replication == kInProcessAndDdp,
+                      .full_precision = replication == kPipeline});
+  }
 };
 
 /// Where a process stands in its job, and where the processes meet.

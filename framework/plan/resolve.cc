@@ -17,11 +17,6 @@ using internal::counted;
 using internal::Situation;
 using internal::strategy_named;
 
-bool spans_processes(const StrategyKind& strategy) {
-  return strategy.replication != Replication::kNone &&
-         strategy.replication != Replication::kInProcess;
-}
-
 AcceleratorKind choose_accelerator(std::optional<AcceleratorKind> named,
                                    const internal::DeviceSelection& devices,
                                    const Machine& machine) {
@@ -97,24 +92,22 @@ void check_interactive(const Situation& s, const Plan& plan) {
       plan.strategy.name));
 }
 
-/// For the strategies that Lockstep names. A user's own is trusted to know what it can do.
+/// A user's strategy that states no needs of its own is trusted to know what it can do.
 void check_strategy_fits(const Situation& s, const Plan& plan) {
   const StrategyKind& strategy = plan.strategy;
+  const StrategyNeeds needs = strategy.needs();
   const auto refuse = [&](std::string_view problem) {
     throw MisconfigurationError(fmt::format("strategy={} {}", strategy.name, problem));
   };
-  if (strategy.replication == Replication::kPipeline &&
-      (plan.precision == PrecisionKind::kFloat16Mixed ||
-       plan.precision == PrecisionKind::kBFloat16Mixed)) {
+  if (needs.full_precision && (plan.precision == PrecisionKind::kFloat16Mixed ||
+                               plan.precision == PrecisionKind::kBFloat16Mixed)) {
     refuse("does not support 16-bit mixed precision. Set precision=32.");
   }
-  if (plan.accelerator == AcceleratorKind::kCpu &&
-      (strategy.replication == Replication::kInProcess ||
-       strategy.replication == Replication::kInProcessAndDdp)) {
+  if (plan.accelerator == AcceleratorKind::kCpu && needs.several_gpus) {
     refuse("drives several GPUs from one process, but the job runs on the CPU. Use ddp.");
   }
-  if (spans_processes(strategy)) return;
-  if (strategy.replication == Replication::kNone && s.devices.count > 1) {
+  if (needs.process_group) return;
+  if (!needs.several_gpus && s.devices.count > 1) {
     refuse(fmt::format("uses one device, but {}. Use ddp, or select one.", s.devices.setting()));
   }
   if (s.num_nodes > 1)
@@ -153,9 +146,9 @@ Plan resolve(const Request& request, const Machine& machine) {
     plan.strategy = strategy_named(launched ? "ddp" : "ddp_spawn");
   }
   check_interactive(situation, plan);
-  if (!request.own_strategy) check_strategy_fits(situation, plan);
+  if (!request.own_strategy || plan.strategy.own_needs) check_strategy_fits(situation, plan);
 
-  if (!spans_processes(plan.strategy)) {
+  if (!plan.strategy.needs().process_group) {
     internal::lay_out_one_process(situation, plan);
   } else if (facts.creates_processes_externally) {
     internal::lay_out_existing_launch(situation, plan);

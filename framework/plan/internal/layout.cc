@@ -18,9 +18,7 @@ constexpr int kDefaultPort = 12910;
 
 bool on_gpu(const Plan& plan) { return plan.accelerator == AcceleratorKind::kGpu; }
 
-bool shares_out_gpus(const Plan& plan) {
-  return plan.strategy.replication == Replication::kInProcessAndDdp;
-}
+bool shares_out_gpus(const Plan& plan) { return plan.strategy.needs().several_gpus; }
 
 int product(int nodes, int per_node) {
   const int64_t total = int64_t{nodes} * per_node;
@@ -186,7 +184,7 @@ int assumed_processes_per_node(const Situation& s, const Plan& plan) {
 void lay_out_one_process(const Situation& s, Plan& plan) {
   if (!on_gpu(plan)) return;
   plan.node_gpus = select_gpus(s.devices, s.machine.gpu_count());
-  if (plan.strategy.replication == Replication::kNone) plan.node_gpus.resize(1);
+  if (!plan.strategy.needs().several_gpus) plan.node_gpus.resize(1);
   plan.own_gpus = plan.node_gpus;
 }
 
