@@ -218,7 +218,10 @@ lockstep_library(
 lockstep_library(
     name = "support",
     testonly = True,
-    hdrs = ["internal/support.h"],
+    hdrs = [
+        "internal/awkward_parts.h",
+        "internal/support.h",
+    ],
     visibility = ["//:__subpackages__"],
     deps = [
         ":testing",

@@ -26,6 +26,10 @@ class Callback : public Hooks {
   };
   virtual Turn turn() const { return Turn::kBeforeModule; }
 
+  /// Takes the place of the batch hooks on a rank whose data has run out under join_uneven_inputs,
+  /// for a callback whose on_train_batch_end starts a collective.
+  virtual void on_train_batch_sat_out(int64_t /*index*/) {}
+
   /// Names the callback's state in a checkpoint. Callbacks with the same key go by their order.
   virtual std::string state_key() const { return c10::demangle(typeid(*this).name()); }
   virtual State state_dict() const { return {}; }

@@ -43,6 +43,7 @@ class ModelCheckpoint : public Callback {
   void setup(Stage stage) override;
   void on_train_start() override { step_seen_ = job().global_step(); }
   void on_train_batch_end(const at::Tensor& loss, const Batch& batch, int64_t index) override;
+  void on_train_batch_sat_out(int64_t index) override { on_train_batch_end({}, {}, index); }
   void on_validation_end() override;
   void on_train_epoch_end() override;
 

@@ -30,6 +30,10 @@ GpuMemoryProfile::GpuMemoryProfile(GpuMemoryProfileOptions options) : options_(o
 }
 
 void GpuMemoryProfile::on_fit_start() {
+  if (job().joins_uneven_inputs()) {
+    throw MisconfigurationError(
+        "GpuMemoryProfile needs every rank at every batch, which join_uneven_inputs rules out.");
+  }
   if (job().device().is_cuda()) return;
   throw MisconfigurationError("GpuMemoryProfile needs GPUs, but the job runs on the CPU.");
 }

@@ -27,7 +27,7 @@ class GpuMemoryProfile : public Callback {
  public:
   explicit GpuMemoryProfile(GpuMemoryProfileOptions options = {});
 
-  /// Throws MisconfigurationError on the CPU.
+  /// Throws MisconfigurationError on the CPU, and under join_uneven_inputs.
   void on_fit_start() override;
   void on_train_batch_start(const Batch& batch, int64_t index) override;
 

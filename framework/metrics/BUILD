@@ -12,6 +12,7 @@ lockstep_library(
         "accumulator.h",
         "composition.h",
         "inputs.h",
+        "internal/metric_access.h",
         "internal/metric_state.h",
         "metric.h",
         "reduction.h",

@@ -36,13 +36,16 @@ void move_to(at::Device device, StateValue& value) {
 void save_state(const std::string& key, const MetricState& state, State& saved) {
   if (state.is_list()) {
     saved.set(key, state.compact());  // Items are never changed in place.
+  } else if (state.value.size() > 1) {
+    saved.set(key, copy_to(at::kCPU, state.value));
   } else {
     saved.set(key, state.value.front().clone());
   }
 }
 
 StateValue load_state(const std::string& key, const MetricState& state, const State& saved) {
-  if (state.is_list()) return saved.get_list<at::Tensor>(key);
+  if (state.is_list() || saved.get<c10::IValue>(key).isList())
+    return saved.get_list<at::Tensor>(key);
   const auto tensor = saved.get<at::Tensor>(key);
   const bool keeps_shape = std::holds_alternative<Reduce>(state.reduction) &&
                            !state.reduces_by(Reduce::kCat) && !state.reduces_by(Reduce::kNone);
@@ -334,6 +337,17 @@ State Accumulator::snapshot() const {
 }
 
 void Accumulator::restore(const std::vector<State>& snapshots) {
+  for (const auto& [key, state, device] : entries()) {
+    if (snapshots.size() < 2 || !state->counts_ranks()) continue;
+    throw CheckpointError(
+        fmt::format("The state \"{}\" of {} is reduced by kMean or kNone, so the values of {} "
+                    "ranks do not make that of one.",
+                    key, short_name(), snapshots.size()));
+  }
+  take_over(snapshots);
+}
+
+void Accumulator::take_over(const std::vector<State>& snapshots) {
   if (snapshots.empty()) return reset();
   const PlainMode plain;
   Values restored;
@@ -341,14 +355,9 @@ void Accumulator::restore(const std::vector<State>& snapshots) {
     Values saved;
     for (const State& each : snapshots)
       saved.push_back(copy_to(device, load_state(key, *state, each)));
-    if (saved.size() > 1 && !state->is_list() &&
-        (state->reduces_by(Reduce::kMean) || state->reduces_by(Reduce::kNone))) {
-      throw CheckpointError(
-          fmt::format("The state \"{}\" of {} is reduced by kMean or kNone, so one rank cannot "
-                      "continue from {} ranks' values of it. Resume on as many ranks as before.",
-                      key, short_name(), saved.size()));
-    }
-    restored.push_back(saved.size() == 1 ? saved.front() : state->reduce(saved));
+    restored.push_back(saved.size() == 1       ? saved.front()
+                       : state->counts_ranks() ? internal::in_rank_order(saved)
+                                               : state->reduce(saved));
   }
   reset();
   set_values(std::move(restored));

@@ -22,7 +22,7 @@
 namespace lockstep {
 
 namespace internal {
-class InProcessStrategy;
+struct MetricAccess;
 }
 
 /// A LibTorch module, so that a model that registers it takes it along between devices. Its states
@@ -71,6 +71,12 @@ class Accumulator : public torch::nn::Module {
   /// CheckpointError for several if a tensor state is reduced by kMean or kNone.
   void restore(const std::vector<State>& snapshots);
 
+  /// For a strategy that runs copies of a module: makes this the copy of `original`, which from now
+  /// on gets its updates, and must outlive it. It covers this accumulator alone.
+  void set_original(Accumulator& original) { original_ = &original; }
+  /// The one that gets this one's updates: itself, unless it is such a copy.
+  const Accumulator& original() const { return original_ != nullptr ? *original_ : *this; }
+
   /// The size of the list states, which grow with every update.
   int64_t kept_bytes() const;
 
@@ -113,8 +119,7 @@ class Accumulator : public torch::nn::Module {
   std::string short_name() const;
 
  private:
-  friend class Hooks;
-  friend class internal::InProcessStrategy;
+  friend struct internal::MetricAccess;
 
   using Values = std::vector<internal::StateValue>;
   struct Member {
@@ -139,6 +144,7 @@ class Accumulator : public torch::nn::Module {
   std::vector<Entry> entries() const;
   Values values() const;
   void set_values(Values values);
+  void take_over(const std::vector<State>& snapshots);
   void sync_over(const Communicator& ranks, CallSite site);
   void refuse_if_synced(std::string_view action) const;
   void move_states(at::Device device);
@@ -148,7 +154,6 @@ class Accumulator : public torch::nn::Module {
   std::optional<Values> local_;
   Communicator ranks_;
   at::Device device_ = at::kCPU;
-  /// In a replica on another GPU: the original module's metric, which gets the updates.
   Accumulator* original_ = nullptr;
 };
 

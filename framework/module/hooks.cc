@@ -4,13 +4,15 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/metrics/accumulator.h"
-#include "lockstep/framework/module/internal/log_book.h"
+#include "lockstep/framework/module/internal/job_internals.h"
 #include "lockstep/framework/module/module.h"
 
 namespace lockstep {
 namespace {
 
-void refuse_if_lost(const Job& job, const internal::LogBook& logs, const std::string& name) {
+/// Throws MisconfigurationError if what is logged now would be lost.
+internal::LogBook& logs_for(Job& job, const std::string& name) {
+  internal::LogBook& logs = internal::internals_of(job).logs();
   if (job.phase() == Phase::kPredict) {
     throw MisconfigurationError("\"" + name + "\" is logged in predict, which keeps no logs.");
   }
@@ -19,6 +21,7 @@ void refuse_if_lost(const Job& job, const internal::LogBook& logs, const std::st
                                 "\" is logged after its loop has ended. Log it in the loop's "
                                 "epoch-end hook, such as on_validation_epoch_end.");
   }
+  return logs;
 }
 
 }  // namespace
@@ -32,8 +35,7 @@ Job& Hooks::job() const {
 
 void Hooks::log(const std::string& name, const at::Tensor& value, const LogOptions& options,
                 CallSite site) const {
-  refuse_if_lost(job(), job().logs(), name);
-  job().logs().log(name, value, options, job().data_communicator(), site);
+  logs_for(job(), name).log(name, value, options, job().data_communicator(), site);
 }
 
 void Hooks::log(const std::string& name, double value, const LogOptions& options,
@@ -43,9 +45,8 @@ void Hooks::log(const std::string& name, double value, const LogOptions& options
 
 void Hooks::log(const std::string& name, const Accumulator& metric,
                 const LogOptions& options) const {
-  refuse_if_lost(job(), job().logs(), name);
-  internal::LogBook& logs = job().logs();
-  logs.metrics.add(job().module(), metric.original_ != nullptr ? *metric.original_ : metric,
+  internal::LogBook& logs = logs_for(job(), name);
+  logs.metrics.add(job().module(), metric.original(),
                    {logs.context.evaluating, name, logs.context.key_suffix}, options);
 }
 

@@ -54,7 +54,8 @@ class Hooks {
   virtual void on_before_zero_grad(torch::optim::Optimizer& /*optimizer*/) {}
   virtual void on_before_backward(const at::Tensor& /*loss*/) {}
   virtual void on_after_backward() {}
-  /// The gradients are reduced and unscaled, and not yet clipped.
+  /// The gradients are reduced and unscaled, and not yet clipped. Under ZeRO and the pipeline a
+  /// rank has only a part of them: see Job::gradient_norm.
   virtual void on_before_optimizer_step(torch::optim::Optimizer& /*optimizer*/) {}
 
   virtual void on_validation_start() {}
@@ -79,7 +80,8 @@ class Hooks {
   virtual void on_predict_batch_end(const Batch& /*outputs*/, const Batch& /*batch*/,
                                     int64_t /*index*/) {}
 
-  /// May add keys of its own. Rank 0's are the ones saved.
+  /// May add keys of its own. Rank 0's are the ones saved. To show it a sharded job's tensors,
+  /// rank 0 must hold them all at once, which it otherwise never does.
   virtual void on_save_checkpoint(State& /*checkpoint*/) {}
   virtual void on_load_checkpoint(const State& /*checkpoint*/) {}
   /// The exception goes on to the Trainer's caller afterwards. Other ranks may not have it, so this

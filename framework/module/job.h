@@ -16,11 +16,6 @@ namespace lockstep {
 
 class Module;
 
-namespace internal {
-class InProcessStrategy;
-class LogBook;
-}  // namespace internal
-
 /// Which of the Trainer's methods was called.
 enum class Stage { kFit, kValidate, kTest, kPredict };
 
@@ -80,6 +75,14 @@ class Job {
     return stage() == Stage::kFit && phase() == Phase::kValidate && !progress().data_finished;
   }
 
+  /// Whether a rank whose training data has run out goes on stepping with the others.
+  virtual bool joins_uneven_inputs() const = 0;
+
+  /// The L2 norm of all optimizers' gradients, as one process would have it: whole under ZeRO and
+  /// the pipeline, and without the loss scale. It is a float64 scalar that may be on the device.
+  /// Every rank must call it, after a step's last backward pass, as in on_before_optimizer_step.
+  virtual at::Tensor gradient_norm() = 0;
+
   /// The last value of each key. Reading starts no collective, but waits for the device.
   virtual LoggedValues callback_metrics() const = 0;
   virtual LoggedValues progress_bar_metrics() const = 0;
@@ -93,16 +96,6 @@ class Job {
   /// Every rank must call it. Rank 0 writes, and if that fails, every rank throws IoError.
   virtual void save_checkpoint(const std::filesystem::path& path,
                                CallSite site = std::source_location::current()) = 0;
-
- private:
-  friend class Hooks;
-  friend class Module;
-  friend class Monitor;
-  friend class internal::InProcessStrategy;
-
-  virtual internal::LogBook& logs() = 0;
-  virtual void manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site) = 0;
-  virtual void manual_step(torch::optim::Optimizer& optimizer) = 0;
 };
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/module/internal/job_internals.h"
 
 namespace lockstep {
 namespace {
@@ -68,12 +69,12 @@ void Module::zero_grad(bool set_to_none) {
 
 void Module::manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site) const {
   require_manual(*this, "manual_backward");
-  job().manual_backward(loss, retain_graph, site);
+  internal::internals_of(job()).manual_backward(loss, retain_graph, site);
 }
 
 void Module::manual_step(torch::optim::Optimizer& optimizer) const {
   require_manual(*this, "manual_step");
-  job().manual_step(optimizer);
+  internal::internals_of(job()).manual_step(optimizer);
 }
 
 }  // namespace lockstep

@@ -8,13 +8,13 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
-#include "lockstep/framework/module/internal/log_book.h"
+#include "lockstep/framework/module/internal/job_internals.h"
 
 namespace lockstep {
 
 std::optional<double> Monitor::latest(Job& job) {
   constexpr double kAbsent = -std::numeric_limits<double>::infinity();
-  const auto own = job.logs().read(key_);
+  const auto own = internal::internals_of(job).logs().read(key_);
   const bool number = own && !std::isnan(own->value);
   const bool speaks = own && job.is_global_zero();
   // One maximum carries rank 0's reading to all, and the range of everyone's.

@@ -4,6 +4,7 @@ lockstep_library(
     name = "optim",
     srcs = [
         "clipping.cc",
+        "internal/optimizer_codec.cc",
         "internal/optimizer_state.cc",
         "optimizers.cc",
         "scheduler.cc",
@@ -12,6 +13,7 @@ lockstep_library(
     ],
     hdrs = [
         "clipping.h",
+        "internal/optimizer_codec.h",
         "internal/optimizer_state.h",
         "optimizers.h",
         "scheduler.h",
@@ -20,6 +22,7 @@ lockstep_library(
     ],
     visibility = ["//visibility:public"],
     deps = [
+        "//framework:overrides",
         "//framework:require",
         "//framework/collectives",
         "//framework/state",

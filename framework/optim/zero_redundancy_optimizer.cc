@@ -1,7 +1,5 @@
 #include "lockstep/framework/optim/zero_redundancy_optimizer.h"
 
-#include <numeric>
-
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
@@ -15,20 +13,17 @@ namespace {
 constexpr size_t kBucketBytes = 25 << 20;
 
 // As in PyTorch: within each group, the largest parameter goes to the rank that has the least.
-std::vector<int> choose_owners(const torch::optim::Optimizer& optimizer, int world_size) {
-  std::vector<int> owners;
+std::map<const void*, int> choose_owners(const torch::optim::Optimizer& optimizer, int world_size) {
+  std::map<const void*, int> owners;
   std::vector<int64_t> loads(world_size);
   for (const auto& group : optimizer.param_groups()) {
-    const size_t first = owners.size();
-    std::vector<size_t> order(group.params().size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(),
-                             [&](size_t i) { return group.params()[i].numel(); });
-    owners.resize(first + order.size());
-    for (const size_t i : order) {
+    std::vector<at::Tensor> parameters = group.params();
+    std::ranges::stable_sort(parameters, std::greater(), &at::Tensor::numel);
+    for (const at::Tensor& parameter : parameters) {
       const auto lightest = std::ranges::min_element(loads);
-      *lightest += group.params()[i].numel();
-      owners[first + i] = static_cast<int>(lightest - loads.begin());
+      if (owners.emplace(parameter.unsafeGetTensorImpl(), lightest - loads.begin()).second) {
+        *lightest += parameter.numel();
+      }
     }
   }
   return owners;
@@ -41,19 +36,29 @@ ZeroRedundancyOptimizer::ZeroRedundancyOptimizer(OptimizerPtr optimizer, Communi
       optimizer_(std::move(optimizer)),
       ranks_(std::move(ranks)),
       owners_(choose_owners(*this, ranks_.world_size())) {
-  const std::vector<at::Tensor> parameters = parameters_of(*this);
-  for (int64_t i = 0; i < std::ssize(parameters); ++i) {
-    if (!owns(i)) optimizer_->state().erase(parameters[i].unsafeGetTensorImpl());
+  for (const at::Tensor& parameter : parameters_of(*this)) {
+    if (owner_of(parameter) != ranks_.rank()) {
+      optimizer_->state().erase(parameter.unsafeGetTensorImpl());
+    }
   }
 }
 
+int ZeroRedundancyOptimizer::owner_of(const at::Tensor& parameter) const {
+  const auto found = owners_.find(parameter.unsafeGetTensorImpl());
+  if (found != owners_.end()) return found->second;
+  throw Error("Parameters cannot be added to a ZeroRedundancyOptimizer. Wrap the whole optimizer.");
+}
+
+bool ZeroRedundancyOptimizer::owns(int64_t parameter) const {
+  return owner_of(parameters_of(*this).at(parameter)) == ranks_.rank();
+}
+
 torch::optim::Optimizer& ZeroRedundancyOptimizer::local() const {
-  if (parameters_of(*this).size() != owners_.size()) {
-    throw Error(
-        "Parameters cannot be added to a ZeroRedundancyOptimizer. Wrap the whole optimizer.");
-  }
+  for (const at::Tensor& parameter : parameters_of(*this)) owner_of(parameter);
   for (size_t i = 0; i < param_groups_.size(); ++i) {
-    optimizer_->param_groups()[i].set_options(param_groups_[i].options().clone());
+    auto& group = optimizer_->param_groups().at(i);
+    group.params() = param_groups_[i].params();
+    group.set_options(param_groups_[i].options().clone());
   }
   return *optimizer_;
 }
@@ -66,10 +71,11 @@ at::Tensor ZeroRedundancyOptimizer::step(LossClosure closure) {
   {
     // Optimizers pass over a parameter without a gradient, and make no state for it.
     std::vector<at::Tensor> gradients;
-    for (int64_t i = 0; i < std::ssize(parameters); ++i) {
-      gradients.push_back(parameters[i].grad());
-      if (!owns(i)) parameters[i].mutable_grad().reset();
-      if (parameters[i].requires_grad()) by_owner[owners_[i]].push_back(parameters[i]);
+    gradients.reserve(parameters.size());
+    for (const at::Tensor& parameter : parameters) gradients.push_back(parameter.grad());
+    for (const at::Tensor& parameter : parameters) {
+      if (owner_of(parameter) != ranks_.rank()) parameter.mutable_grad().reset();
+      if (parameter.requires_grad()) by_owner[owner_of(parameter)].push_back(parameter);
     }
     const auto restore = c10::make_scope_exit([&] {
       for (size_t i = 0; i < parameters.size(); ++i) parameters[i].mutable_grad() = gradients[i];
@@ -91,7 +97,11 @@ State ZeroRedundancyOptimizer::state_dict(CallSite site) const {
 
 void ZeroRedundancyOptimizer::load_state_dict(const State& state) {
   internal::check_optimizer_state(*this, state);
-  internal::load_optimizer_state(*this, state);
+  const auto holds = [&](const at::Tensor& each) { return owner_of(each) == ranks_.rank(); };
+  internal::load_optimizer_state(local(), state, {ranks_.rank(), holds});
+  for (size_t i = 0; i < param_groups_.size(); ++i) {
+    param_groups_[i].options().set_lr(optimizer_->param_groups()[i].options().get_lr());
+  }
 }
 
 void ZeroRedundancyOptimizer::save(torch::serialize::OutputArchive& /*archive*/) const {

@@ -6,6 +6,8 @@
 //   }
 #pragma once
 
+#include <map>
+
 #include <torch/optim/optimizer.h>
 
 #include "lockstep/framework/collectives/communicator.h"
@@ -24,7 +26,7 @@ class ZeroRedundancyOptimizer : public torch::optim::Optimizer {
   at::Tensor step(LossClosure closure = nullptr) override;
 
   /// Parameters are numbered through all groups, from 0.
-  bool owns(int64_t parameter) const { return owners_.at(parameter) == ranks_.rank(); }
+  bool owns(int64_t parameter) const;
   /// The wrapped optimizer, with this one's options and the state of this rank's parameters.
   torch::optim::Optimizer& local() const;
 
@@ -39,9 +41,11 @@ class ZeroRedundancyOptimizer : public torch::optim::Optimizer {
   void load(torch::serialize::InputArchive& archive) override;
 
  private:
+  int owner_of(const at::Tensor& parameter) const;
+
   OptimizerPtr optimizer_;
   Communicator ranks_;
-  std::vector<int> owners_;
+  std::map<const void*, int> owners_;  ///< By parameter.
 };
 
 }  // namespace lockstep

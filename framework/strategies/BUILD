@@ -29,6 +29,7 @@ lockstep_library(
     deps = [
         ":plain_reducer",
         "//framework:require",
+        "//framework:shared_memory",
         "//framework:text",
         "//framework/accelerators",
         "//framework/checkpoint",

@@ -4,6 +4,7 @@
 #include "lockstep/framework/checkpoint/weights.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/internal/shared_memory.h"
 #include "lockstep/framework/optim/clipping.h"
 #include "lockstep/framework/optim/internal/optimizer_state.h"
 #include "lockstep/framework/optim/zero_redundancy_optimizer.h"
@@ -13,8 +14,7 @@
 namespace lockstep {
 
 std::string Strategy::backend(const Plan& plan) const {
-  const Replication replication = plan.strategy.replication;
-  if (replication == Replication::kNone || replication == Replication::kInProcess) return {};
+  if (!plan.strategy.needs().process_group) return {};
   if (!options_.backend.empty()) return options_.backend;
   return plan.accelerator == AcceleratorKind::kGpu ? "nccl" : "gloo";
 }
@@ -37,6 +37,11 @@ void Strategy::connect(const Plan& plan) {
   ranks_ = Communicator(std::move(group), root_device_of(plan));
 }
 
+Replicas Strategy::replicas() const {
+  const int count = data_communicator().world_size();
+  return {.group = ranks_.rank() % (ranks_.world_size() / count), .count = count};
+}
+
 void Strategy::adopt(Module& module) {
   module_ = &module;
   module.zero_grad();
@@ -44,7 +49,7 @@ void Strategy::adopt(Module& module) {
 
 void Strategy::place(Module& module) {
   adopt(module);
-  module.to(root_device());
+  internal::move_module(module, root_device());
 }
 
 void Strategy::wrap(const Optimizers& optimizers, CallSite /*site*/) {
@@ -56,7 +61,7 @@ void Strategy::release(bool /*failed*/) {
   wrapped_ = false;
   Module* module = std::exchange(module_, nullptr);
   module->zero_grad();
-  module->to(at::kCPU);
+  internal::move_module(*module, at::kCPU);
   for (const OptimizerPtr& optimizer : std::exchange(optimizers_, {})) {
     if (root_device().is_cuda()) internal::follow_parameters(*optimizer);
   }

@@ -35,12 +35,18 @@ class Strategy {
   /// The backend that connect() uses under `plan`. Empty if there is no process group.
   std::string backend(const Plan& plan) const;
 
+  /// Throws MisconfigurationError if it cannot run under `plan`. Called before anything is started.
+  virtual void check(const Plan& /*plan*/) const {}
+
   /// Meets the other ranks.
   virtual void connect(const Plan& plan);
   at::Device root_device() const { return ranks_.device(); }
   const Communicator& communicator() const { return ranks_; }
   /// The ranks among which the data is divided: all, unless several work on the same batch.
   virtual const Communicator& data_communicator() const { return ranks_; }
+  /// The ranks that hold the same parameters as this one. By default those of data_communicator(),
+  /// with the ranks that share a batch next to each other.
+  virtual Replicas replicas() const;
 
   /// Puts the module on its devices. It must outlive release().
   virtual void place(Module& module);
@@ -59,6 +65,9 @@ class Strategy {
   virtual void backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site);
   /// Takes part in the others' training batch with nothing to contribute.
   virtual void shadow_batch(bool /*reduce*/, CallSite /*site*/) {}
+  /// Those of the module's that a backward pass leaves without a gradient on this rank, since other
+  /// ranks or other tensors hold it. A hook that uses one is warned of.
+  virtual std::vector<at::Tensor> parameters_with_gradients_elsewhere() { return {}; }
   /// Of all the optimizer's gradients, wherever they are held.
   virtual at::Tensor gradient_norm(const torch::optim::Optimizer& optimizer);
   virtual void optimizer_step(torch::optim::Optimizer& optimizer);

@@ -6,6 +6,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "lockstep/framework/strategies/internal/lone_sample.h"
+
 namespace lockstep {
 namespace {
 
@@ -89,6 +91,12 @@ struct Normalize : torch::autograd::Function<Normalize> {
 at::Tensor batch_norm(const at::Tensor& input, const Maybe& weight, const Maybe& bias,
                       const Maybe& running_mean, const Maybe& running_var, bool training,
                       double momentum, double eps, bool cudnn) {
+  if (thread_group && !training) {
+    const auto own =
+        internal::ScopedLoneSample::begin_training_pass(running_mean.value_or(at::Tensor()));
+    training = own.has_value();
+    momentum = own.value_or(momentum);
+  }
   if (!thread_group || !training) {
     return at::native::batch_norm(input, weight, bias, running_mean, running_var, training,
                                   momentum, eps, cudnn);

@@ -15,6 +15,7 @@ lockstep_library(
     ]),
     visibility = ["//visibility:public"],
     deps = [
+        "//framework:overrides",
         "//framework/callbacks",
         "//framework/loggers",
         "//framework/plan:resolve",

@@ -36,6 +36,18 @@ TEST(Log, KeysAreMatchedByNameWhateverEachRankLogged) {
   EXPECT_THAT(report, Completed());
 }
 
+TEST(Log, ARunShorterThanTheIntervalWritesItsLastStep) {
+  const ScratchFolder folder;
+  Scripted model;
+  model.train = [&](const Batch& batch, int64_t index) {
+    model.log("index", static_cast<double>(index));
+    return model.loss(batch);
+  };
+  Trainer trainer({.max_epochs = 2, .default_root_dir = folder.path()});
+  trainer.fit(model, random_loader(6));
+  EXPECT_EQ(DiskFileSystem().read(trainer.log_dir() / "metrics.csv"), "epoch,step,index\n1,6,2\n");
+}
+
 TEST(Log, AStepsValueIsLocalUnlessSynced) {
   const Report report = run({}, [] {
     Scripted model;

@@ -4,18 +4,18 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/trainer/internal/checkpoint_paths.h"
-#include "lockstep/framework/trainer/internal/checkpoints.h"
 #include "lockstep/framework/trainer/internal/evaluation.h"
 #include "lockstep/framework/trainer/internal/fit_loop.h"
+#include "lockstep/framework/trainer/internal/resume.h"
 #include "lockstep/framework/trainer/internal/settings.h"
 
 namespace lockstep {
 namespace {
 
-using internal::RunningJob;
+using internal::Call;
 
 /// Loads the weights, if any are named, and returns the loaders to use.
-DataLoaders prepare(RunningJob& job, const DataLoaders& given, DataLoaders (Module::*own)(),
+DataLoaders prepare(Call& job, const DataLoaders& given, DataLoaders (Module::*own)(),
                     std::string_view method, const std::filesystem::path& ckpt_path) {
   if (!ckpt_path.empty()) {
     internal::load_weights(job, internal::checkpoint_to_evaluate(job, ckpt_path));
@@ -29,19 +29,10 @@ DataLoaders prepare(RunningJob& job, const DataLoaders& given, DataLoaders (Modu
 }
 
 // Results are States, so that they can come back from spawned workers.
-
-State encode(const auto& entries) {
-  State state;
-  for (const auto& [name, value] : entries) state.set(name, value);
-  return state;
-}
-
-LoggedValues evaluate(RunningJob& job, Module& module, Stage stage,
-                      const std::function<DataLoaders()>& loaders) {
-  const State state = job.run(module, stage, [&] {
-    return encode(internal::evaluate(job, loaders(),
-                                     stage == Stage::kTest ? Phase::kTest : Phase::kValidate));
-  });
+LoggedValues evaluate(Call& job, const std::function<DataLoaders()>& loaders) {
+  const Phase phase = job.phase();
+  const State state =
+      job.run([&] { return internal::state_of(internal::evaluate(job, loaders(), phase)); });
   LoggedValues values;
   for (const std::string& key : state.keys()) values[key] = state.get<double>(key);
   return values;
@@ -49,16 +40,41 @@ LoggedValues evaluate(RunningJob& job, Module& module, Stage stage,
 
 }  // namespace
 
-Trainer::Trainer(TrainerOptions options) : job_(std::make_unique<RunningJob>(std::move(options))) {}
+struct Trainer::Parts {
+  explicit Parts(TrainerOptions options) : setup(std::move(options)) {}
+
+  Call& begin(Module& module, Stage stage) {
+    if (call && call->running()) {
+      throw Error("This Trainer is running already. A hook cannot call it again.");
+    }
+    return call.emplace(setup, state, module, stage);
+  }
+
+  Call& last_call() {
+    if (!call) throw Error("The Trainer has no module yet. Call fit first.");
+    return *call;
+  }
+
+  internal::Setup setup;
+  internal::TrainingState state;
+  std::optional<Call> call;
+};
+
+Trainer::Trainer(TrainerOptions options) : parts_(std::make_unique<Parts>(std::move(options))) {}
 Trainer::Trainer(Trainer&&) noexcept = default;
 Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 Trainer::~Trainer() = default;
 
 void Trainer::fit(Module& module, const FitOptions& options, CallSite site) {
-  job_->run(module, Stage::kFit, [&] {
-    internal::fit(*job_, options, site);
+  Call& job = parts_->begin(module, Stage::kFit);
+  const std::filesystem::path& root = job.options().default_root_dir;
+  internal::FitIdentity& identity = parts_->state.fit.identity = {root, module, site};
+  job.run([&] {
+    internal::fit(job, options, site);
     return State();
   });
+  // A trial run resumes nothing and saves nothing, and a restarted job may well leave it out.
+  if (job.options().fast_dev_run == 0) identity.finish(root);
 }
 
 void Trainer::fit(Module& module, DataLoader train, DataLoaders validation, CallSite site) {
@@ -68,15 +84,17 @@ void Trainer::fit(Module& module, DataLoader train, DataLoaders validation, Call
 
 LoggedValues Trainer::validate(Module& module, const DataLoaders& loaders,
                                const std::filesystem::path& ckpt_path) {
-  return evaluate(*job_, module, Stage::kValidate, [&] {
-    return prepare(*job_, loaders, &Module::val_dataloader, "val_dataloader", ckpt_path);
+  Call& job = parts_->begin(module, Stage::kValidate);
+  return evaluate(job, [&] {
+    return prepare(job, loaders, &Module::val_dataloader, "val_dataloader", ckpt_path);
   });
 }
 
 LoggedValues Trainer::test(Module& module, const DataLoaders& loaders,
                            const std::filesystem::path& ckpt_path) {
-  return evaluate(*job_, module, Stage::kTest, [&] {
-    return prepare(*job_, loaders, &Module::test_dataloader, "test_dataloader", ckpt_path);
+  Call& job = parts_->begin(module, Stage::kTest);
+  return evaluate(job, [&] {
+    return prepare(job, loaders, &Module::test_dataloader, "test_dataloader", ckpt_path);
   });
 }
 
@@ -87,48 +105,54 @@ Batch Trainer::predict(Module& module, const DataLoader& loader,
 
 std::vector<Batch> Trainer::predict(Module& module, const DataLoaders& loaders,
                                     const std::filesystem::path& ckpt_path) {
-  const State all = job_->run(module, Stage::kPredict, [&] {
+  Call& job = parts_->begin(module, Stage::kPredict);
+  const State all = job.run([&] {
     State state;
     const DataLoaders chosen =
-        prepare(*job_, loaders, &Module::predict_dataloader, "predict_dataloader", ckpt_path);
+        prepare(job, loaders, &Module::predict_dataloader, "predict_dataloader", ckpt_path);
     int index = 0;
-    for (const Batch& batch : internal::predict(*job_, chosen))
-      state.set(std::to_string(index++), encode(batch));
+    for (const Batch& batch : internal::predict(job, chosen))
+      state.set(std::to_string(index++), internal::state_of(batch));
     return state;
   });
   std::vector<Batch> results;
   for (const std::string& loader : all.keys()) {
-    const auto tensors = all.get<State>(loader);
-    Batch& batch = results.emplace_back();
-    for (const std::string& name : tensors.keys()) batch.set(name, tensors.get<at::Tensor>(name));
+    results.push_back(internal::batch_of(all.get<State>(loader)));
   }
   return results;
 }
 
 void Trainer::save_checkpoint(const std::filesystem::path& path, CallSite site) {
-  job_->save_checkpoint(path, site);
+  Call& job = parts_->last_call();
+  job.save_checkpoint(path, site);
+  if (internal::is_hpc_snapshot(path) && !job.running()) {
+    internal::FitIdentity::leave_snapshot(path.parent_path());
+  }
 }
 
 std::filesystem::path Trainer::save_hpc_snapshot(CallSite site) {
-  std::filesystem::path path = internal::hpc_snapshot_path(*job_);
+  std::filesystem::path path = internal::hpc_snapshot_path(parts_->last_call());
   save_checkpoint(path, site);
   return path;
 }
 
-const Plan& Trainer::plan() const { return job_->plan(); }
-Accelerator& Trainer::accelerator() const { return *job_->accelerator; }
-Strategy& Trainer::strategy() const { return *job_->strategy; }
-Precision& Trainer::precision() const { return *job_->precision; }
-int64_t Trainer::current_epoch() const { return job_->current_epoch(); }
-int64_t Trainer::global_step() const { return job_->global_step(); }
-const Optimizers& Trainer::optimizers() const { return job_->optimizers(); }
-LoggedValues Trainer::callback_metrics() const { return job_->callback_metrics(); }
-LoggedValues Trainer::progress_bar_metrics() const { return job_->progress_bar_metrics(); }
-const std::filesystem::path& Trainer::log_dir() const { return job_->log_dir(); }
-const std::vector<CallbackPtr>& Trainer::callbacks() const { return job_->options.callbacks; }
+const Plan& Trainer::plan() const { return parts_->setup.plan(); }
+Accelerator& Trainer::accelerator() const { return parts_->setup.accelerator(); }
+Strategy& Trainer::strategy() const { return parts_->setup.strategy(); }
+Precision& Trainer::precision() const { return parts_->setup.precision(); }
+int64_t Trainer::current_epoch() const { return parts_->state.position.epoch; }
+int64_t Trainer::global_step() const { return parts_->state.position.global_step; }
+const Optimizers& Trainer::optimizers() const { return parts_->state.optimizers; }
+LoggedValues Trainer::callback_metrics() const { return parts_->state.logs.all(); }
+LoggedValues Trainer::progress_bar_metrics() const { return parts_->state.logs.for_progress_bar(); }
+const std::filesystem::path& Trainer::log_dir() const { return parts_->setup.log_dir(); }
+
+const std::vector<CallbackPtr>& Trainer::callbacks() const {
+  return parts_->setup.options().callbacks;
+}
 
 std::shared_ptr<ModelCheckpoint> Trainer::checkpoint_callback() const {
-  const auto found = internal::callbacks_of_type<ModelCheckpoint>(job_->options);
+  const auto found = internal::callbacks_of_type<ModelCheckpoint>(parts_->setup.options());
   return found.empty() ? nullptr : found.front();
 }
 

@@ -16,16 +16,12 @@
 
 namespace lockstep {
 
-namespace internal {
-class RunningJob;
-}
-
 struct FitOptions {
   /// By default the module's own.
   std::optional<DataLoader> train_dataloader;
   DataLoaders val_dataloaders;
-  /// A checkpoint to resume from, or "last" for the newest that there is, if any. Without one, an
-  /// HPC snapshot in default_root_dir is resumed.
+  /// A checkpoint to resume from, or "last" for the newest that there is, if any. Without one, or
+  /// with "hpc", this fit's HPC snapshot in default_root_dir is resumed, if it has one.
   std::filesystem::path ckpt_path;
 };
 
@@ -88,7 +84,8 @@ class Trainer {
   std::shared_ptr<ModelCheckpoint> checkpoint_callback() const;
 
  private:
-  std::unique_ptr<internal::RunningJob> job_;
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace lockstep

@@ -69,6 +69,17 @@ void all_reduce_large_sums(const Communicator& ranks, std::span<const MetricStat
 
 }  // namespace
 
+StateValue in_rank_order(std::span<const StateValue> of_each_rank) {
+  StateValue all;
+  for (size_t i = 0;; ++i) {
+    const size_t before = all.size();
+    for (const StateValue& each : of_each_rank) {
+      if (i < each.size()) all.push_back(each[i]);
+    }
+    if (all.size() == before) return all;
+  }
+}
+
 at::Tensor concatenate(const std::string& name, const std::vector<at::Tensor>& tensors) {
   std::vector<at::Tensor> rows;
   for (const at::Tensor& tensor : tensors) {
@@ -92,15 +103,16 @@ StateValue MetricState::fresh(at::Device device) const {
 }
 
 StateValue MetricState::compact() const {
-  if (value.size() < 2 || reduces_by(Reduce::kNone)) return value;
+  if (value.size() < 2 || !is_list() || reduces_by(Reduce::kNone)) return value;
   return {concatenate(name, value)};
 }
 
 StateValue MetricState::reduce(std::span<const StateValue> of_each_rank) const {
   const auto* custom = std::get_if<CustomReduction>(&reduction);
-  std::vector<at::Tensor> all;
+  std::vector<at::Tensor> all = is_list() ? StateValue() : in_rank_order(of_each_rank);
   for (const StateValue& each : of_each_rank) {
-    if (custom != nullptr && is_list() && !each.empty()) {
+    if (!is_list()) break;
+    if (custom != nullptr && !each.empty()) {
       all.push_back(concatenate(name, each));
     } else {
       all.insert(all.end(), each.begin(), each.end());

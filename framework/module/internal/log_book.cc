@@ -42,21 +42,21 @@ void LogBook::log(const std::string& name, const at::Tensor& value, const LogOpt
   const auto weight = static_cast<double>(
       options.batch_size.value_or(std::max<int64_t>(context.batch_size.value_or(1), 1)));
   const std::string key = name + context.key_suffix;
-  const Treatment treatment{.reduction = options.reduce_fx,
-                            .synced = options.sync_dist.value_or(true) && !options.rank_zero_only,
-                            .prog_bar = options.prog_bar,
-                            .logger = options.logger,
-                            .also_per_step = on_step && on_epoch};
+  const KeySettings settings{.reduction = options.reduce_fx,
+                             .synced = options.sync_dist.value_or(true) && !options.rank_zero_only,
+                             .prog_bar = options.prog_bar,
+                             .logger = options.logger,
+                             .also_per_step = on_step && on_epoch};
   at::Tensor number = value.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
   if (number.dim() > 0) number = number.reshape({});
   if (context.parts != nullptr && number.is_cuda()) number = number.to(ranks.device());
 
-  if (on_epoch) (context.evaluating ? evaluation : training).add(key, number, weight, treatment);
+  if (on_epoch) (context.evaluating ? evaluation : training).add(key, number, weight, settings);
   if (!on_step) return;
   // Ranks evaluate different numbers of batches, so there a collective per step could not pair.
-  Treatment of_step = treatment;
+  KeySettings of_step = settings;
   of_step.synced &= options.sync_dist.has_value() && !context.evaluating;
-  if (of_step.synced && ranks_may_sit_out) {
+  if (of_step.synced && context.ranks_may_sit_out) {
     throw MisconfigurationError(fmt::format(
         "\"{}\" is logged per step with sync_dist, which needs every rank at every batch, and "
         "join_uneven_inputs rules that out. Log it per epoch.",
@@ -64,23 +64,23 @@ void LogBook::log(const std::string& name, const at::Tensor& value, const LogOpt
   }
   if (context.parts != nullptr) return context.parts->add(key, number, weight, of_step);
   if (of_step.synced) number = across_ranks(number, weight, options.reduce_fx, key, ranks, site);
-  publish(key, number, treatment, /*per_step=*/true);
+  publish(key, number, settings, /*per_step=*/true);
 }
 
-void LogBook::join_parts(const Tally& parts, const Communicator& ranks) {
+void LogBook::join_parts(const RunningTotals& parts, const Communicator& ranks) {
   for (const auto& [key, entry] : parts.entries()) {
-    const LogReduction reduction = entry.treatment.reduction;
+    const LogReduction reduction = entry.settings.reduction;
     at::Tensor number = reduction == LogReduction::kMean ? entry.total / entry.weight : entry.total;
-    if (entry.treatment.synced)
+    if (entry.settings.synced)
       number = across_ranks(number, entry.weight, reduction, key, ranks, {});
-    publish(key, number, entry.treatment, /*per_step=*/true);
+    publish(key, number, entry.settings, /*per_step=*/true);
   }
 }
 
-void LogBook::publish(const std::string& key, const at::Tensor& value, const Treatment& treatment,
+void LogBook::publish(const std::string& key, const Number& value, const KeySettings& settings,
                       bool per_step) {
-  const Latest shown{value, ++serial_, treatment.prog_bar, per_step, treatment.logger};
-  if (treatment.also_per_step) {
+  const Latest shown{value, ++serial_, settings.prog_bar, per_step, settings.logger};
+  if (settings.also_per_step) {
     latest_[key + (per_step ? "_step" : "_epoch")] = shown;
     latest_[key] = {value, serial_};
   } else {
@@ -90,23 +90,23 @@ void LogBook::publish(const std::string& key, const at::Tensor& value, const Tre
 
 LoggedValues LogBook::finish_epoch(const torch::nn::Module& module, const Communicator& ranks) {
   LoggedValues values;
-  const Tally tally = std::exchange(context.evaluating ? evaluation : training, {});
-  std::vector<Tally::Result> results = tally.reduce(ranks);
+  const RunningTotals totals = std::exchange(context.evaluating ? evaluation : training, {});
+  std::vector<RunningTotals::Result> results = totals.reduce(ranks);
   std::ranges::move(metrics.compute(module, context.evaluating, ranks),
                     std::back_inserter(results));
-  for (const auto& [key, value, treatment] : results) {
+  for (const auto& [key, value, settings] : results) {
     if (!values.emplace(key, value).second) {
       throw MisconfigurationError(fmt::format(
           "\"{}\" is logged both as a metric and as a number, or by two metrics.", key));
     }
-    publish(key, at::scalar_tensor(value, at::kDouble), treatment, /*per_step=*/false);
+    publish(key, value, settings, /*per_step=*/false);
   }
   return values;
 }
 
 double LogBook::Latest::read() const {
-  value = value.cpu();
-  return value.item<double>();
+  if (const auto* tensor = std::get_if<at::Tensor>(&value)) value = tensor->item<double>();
+  return std::get<double>(value);
 }
 
 std::optional<LogBook::Reading> LogBook::read(const std::string& key) const {
@@ -153,10 +153,16 @@ State LogBook::state_dict() const {
 void LogBook::load_state_dict(const State& state) {
   for (const std::string& key : state.keys()) {
     const auto saved = state.get<State>(key);
-    latest_[key] = {at::scalar_tensor(saved.get<double>("value"), at::kDouble),
-                    saved.get<int64_t>("serial"), saved.get<bool>("prog_bar")};
+    latest_[key] = {saved.get<double>("value"), saved.get<int64_t>("serial"),
+                    saved.get<bool>("prog_bar")};
     serial_ = std::max(serial_, latest_[key].serial);
   }
+}
+
+void LogBook::forget_values() {
+  LogBook fresh;
+  fresh.context = context;
+  *this = std::move(fresh);
 }
 
 void LogBook::move_to_cpu() {

@@ -6,19 +6,21 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "lockstep/framework/module/internal/metric_log.h"
-#include "lockstep/framework/module/internal/tally.h"
+#include "lockstep/framework/module/internal/running_totals.h"
 
 namespace lockstep::internal {
 
 /// Where the loops stand, which decides the defaults of log().
 struct LogContext {
   bool evaluating = false;
+  bool ranks_may_sit_out = false;     ///< Of training batches, as under join_uneven_inputs.
   std::optional<int64_t> batch_size;  ///< Set during a batch.
   std::string key_suffix;             ///< Tells several loaders' values apart.
   /// Set while a batch runs in parts on several GPUs: the step values of its parts so far.
-  Tally* parts = nullptr;
+  RunningTotals* parts = nullptr;
 };
 
 class LogBook {
@@ -32,7 +34,7 @@ class LogBook {
            const Communicator& ranks, CallSite site);
 
   /// Publishes the step values of a batch that ran in parts.
-  void join_parts(const Tally& parts, const Communicator& ranks);
+  void join_parts(const RunningTotals& parts, const Communicator& ranks);
 
   /// Reduces and publishes what the current loop has logged per epoch, and starts it afresh.
   /// Metric objects keep their states, for the epoch-end hooks, until `metrics` resets them.
@@ -46,19 +48,21 @@ class LogBook {
 
   State state_dict() const;
   void load_state_dict(const State& state);
+  /// All but the context.
+  void forget_values();
   /// Lets go of all device memory.
   void move_to_cpu();
 
   LogContext context;
-  bool closed = false;             ///< During the hooks that follow the last reduction of a loop.
-  bool ranks_may_sit_out = false;  ///< Of training batches, as under join_uneven_inputs.
-  Tally training;
-  Tally evaluation;
+  bool closed = false;  ///< During the hooks that follow the last reduction of a loop.
+  RunningTotals training;
+  RunningTotals evaluation;
   MetricLog metrics;
 
  private:
+  using Number = std::variant<double, at::Tensor>;
   struct Latest {
-    mutable at::Tensor value;  ///< Moves to the CPU when first read.
+    mutable Number value;  ///< A tensor becomes a double when it is first read.
     int64_t serial = 0;
     bool prog_bar = false;
     bool per_step = false;
@@ -67,7 +71,7 @@ class LogBook {
     double read() const;
   };
 
-  void publish(const std::string& key, const at::Tensor& value, const Treatment& treatment,
+  void publish(const std::string& key, const Number& value, const KeySettings& settings,
                bool per_step);
 
   std::map<std::string, Latest> latest_;

@@ -6,25 +6,14 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "lockstep/framework/collectives/internal/agreement.h"
 #include "lockstep/framework/metrics/composition.h"
+#include "lockstep/framework/metrics/internal/metric_access.h"
 
 namespace lockstep::internal {
 namespace {
 
 constexpr std::string_view kMetricsPurpose = "logged metrics";
-
-// By path, so that a metric comes before those that are registered in it.
-using Metrics = std::map<std::string, std::shared_ptr<Accumulator>>;
-
-Metrics metrics_in(const torch::nn::Module& module) {
-  Metrics metrics;
-  for (const auto& each : module.named_modules("", /*include_self=*/false)) {
-    if (auto metric = std::dynamic_pointer_cast<Accumulator>(each.value())) {
-      metrics.emplace(each.key(), std::move(metric));
-    }
-  }
-  return metrics;
-}
 
 bool is_inside_another(const std::string& path, const Metrics& metrics) {
   return std::ranges::any_of(metrics,
@@ -42,6 +31,23 @@ MetricCollection::Values values_of(Accumulator& metric, bool synced) {
 }
 
 }  // namespace
+
+Metrics metrics_in(const torch::nn::Module& module) {
+  Metrics metrics;
+  for (const auto& each : module.named_modules("", /*include_self=*/false)) {
+    if (auto metric = std::dynamic_pointer_cast<Accumulator>(each.value())) {
+      metrics.emplace(each.key(), std::move(metric));
+    }
+  }
+  return metrics;
+}
+
+Metrics outermost_metrics_in(const torch::nn::Module& module) {
+  const Metrics all = metrics_in(module);
+  Metrics outermost = all;
+  std::erase_if(outermost, [&](const auto& each) { return is_inside_another(each.first, all); });
+  return outermost;
+}
 
 ScopedMetricRanks::ScopedMetricRanks(const torch::nn::Module& module, const Communicator& ranks) {
   for (const auto& [path, metric] : metrics_in(module)) {
@@ -90,10 +96,10 @@ void MetricLog::add(const torch::nn::Module& module, const Accumulator& metric, 
     }
   }
   entries_[place] = {.path = found->first,
-                     .treatment = {.synced = options.sync_dist.value_or(metric.sync_on_compute) &&
-                                             !options.rank_zero_only,
-                                   .prog_bar = options.prog_bar,
-                                   .logger = options.logger},
+                     .settings = {.synced = options.sync_dist.value_or(metric.sync_on_compute) &&
+                                            !options.rank_zero_only,
+                                  .prog_bar = options.prog_bar,
+                                  .logger = options.logger},
                      .last = &metric};
 }
 
@@ -103,9 +109,9 @@ State MetricLog::encode(const Place& place, const Entry& entry) {
   state.set("name", place.name);
   state.set("key_suffix", place.key_suffix);
   state.set("path", entry.path);
-  state.set("synced", entry.treatment.synced);
-  state.set("prog_bar", entry.treatment.prog_bar);
-  state.set("logger", entry.treatment.logger);
+  state.set("synced", entry.settings.synced);
+  state.set("prog_bar", entry.settings.prog_bar);
+  state.set("logger", entry.settings.logger);
   return state;
 }
 
@@ -113,33 +119,31 @@ void MetricLog::adopt(const State& encoded) {
   const Place place{encoded.get<bool>("evaluating"), encoded.get<std::string>("name"),
                     encoded.get<std::string>("key_suffix")};
   entries_[place] = {.path = encoded.get<std::string>("path"),
-                     .treatment = {.synced = encoded.get<bool>("synced"),
-                                   .prog_bar = encoded.get<bool>("prog_bar"),
-                                   .logger = encoded.get<bool>("logger")}};
+                     .settings = {.synced = encoded.get<bool>("synced"),
+                                  .prog_bar = encoded.get<bool>("prog_bar"),
+                                  .logger = encoded.get<bool>("logger")}};
 }
 
 void MetricLog::agree_on_what_is_due(bool evaluating, const Communicator& ranks) {
-  std::vector<State> due;
+  State due;
   std::string signature;
   for (const auto& [place, entry] : entries_) {
-    if (place.evaluating != evaluating || !entry.due || !entry.treatment.synced) continue;
-    due.push_back(encode(place, entry));
-    signature += fmt::format("{:?}{:?}{:?}", place.name, place.key_suffix, entry.path);
+    if (place.evaluating != evaluating || !entry.due || !entry.settings.synced) continue;
+    const auto key = fmt::format("{:?}{:?}{:?}", place.name, place.key_suffix, entry.path);
+    due.set(key, encode(place, entry));
+    signature += key;
   }
   if (ranks.all_equal(signature, kMetricsPurpose)) return;
-  State own;
-  own.set("due", due);
-  for (const c10::IValue& theirs : ranks.all_gather_values(own.value(), kMetricsPurpose)) {
-    for (const State& encoded : State(theirs).get_list<State>("due")) adopt(encoded);
-  }
+  const State all = union_across(due, ranks, kMetricsPurpose);
+  for (const std::string& key : all.keys()) adopt(all.get<State>(key));
 }
 
-std::vector<Tally::Result> MetricLog::compute(const torch::nn::Module& module, bool evaluating,
-                                              const Communicator& ranks) {
+std::vector<RunningTotals::Result> MetricLog::compute(const torch::nn::Module& module,
+                                                      bool evaluating, const Communicator& ranks) {
   const Metrics metrics = metrics_in(module);
   if (metrics.empty()) return {};
   agree_on_what_is_due(evaluating, ranks);
-  std::vector<Tally::Result> results;
+  std::vector<RunningTotals::Result> results;
   for (auto& [place, entry] : entries_) {
     if (place.evaluating != evaluating || !std::exchange(entry.due, false)) continue;
     if (!metrics.contains(entry.path)) {
@@ -147,13 +151,13 @@ std::vector<Tally::Result> MetricLog::compute(const torch::nn::Module& module, b
           fmt::format("\"{}\" is logged from the metric {}, which the module of rank {} lacks.",
                       place.name, entry.path, ranks.rank()));
     }
-    for (const auto& [member, value] : values_of(*metrics.at(entry.path), entry.treatment.synced)) {
+    for (const auto& [member, value] : values_of(*metrics.at(entry.path), entry.settings.synced)) {
       const std::string key = place.name + member + place.key_suffix;
       if (value.numel() != 1) {
         throw MisconfigurationError(fmt::format(
             "\"{}\" must be logged as one number, but has shape {}.", key, value.sizes().vec()));
       }
-      results.push_back({key, value.item<double>(), entry.treatment});
+      results.push_back({key, value.item<double>(), entry.settings});
     }
   }
   return results;
@@ -189,10 +193,9 @@ void MetricLog::resume(const torch::nn::Module& module) {
 }
 
 State MetricLog::state_dict(const torch::nn::Module& module) const {
-  const Metrics metrics = metrics_in(module);
   State snapshots;
-  for (const auto& [path, metric] : metrics) {
-    if (!is_inside_another(path, metrics)) snapshots.set(path, metric->snapshot());
+  for (const auto& [path, metric] : outermost_metrics_in(module)) {
+    snapshots.set(path, metric->snapshot());
   }
   for (const auto& [path, snapshot] : suspended_) snapshots.set(path, snapshot);
   std::vector<State> logged;
@@ -212,7 +215,8 @@ void MetricLog::restore(const torch::nn::Module& module, const std::vector<State
       const auto states = rank.get<State>("states");
       if (states.contains(path)) snapshots.push_back(states.get<State>(path));
     }
-    if (!snapshots.empty() || !is_inside_another(path, metrics)) metric->restore(snapshots);
+    if (!snapshots.empty() || !is_inside_another(path, metrics))
+      MetricAccess::take_over(*metric, snapshots);
   }
   for (const State& rank : ranks) {
     for (const State& encoded : rank.get_list<State>("logged")) {

@@ -9,13 +9,19 @@
 
 #include <torch/nn/module.h>
 
-#include "lockstep/framework/module/internal/tally.h"
+#include "lockstep/framework/module/internal/running_totals.h"
 
 namespace lockstep {
 
 class Accumulator;
 
 namespace internal {
+
+/// By path, so that a metric comes before those that are registered in it.
+using Metrics = std::map<std::string, std::shared_ptr<Accumulator>>;
+Metrics metrics_in(const torch::nn::Module& module);
+/// Those that are not registered in another.
+Metrics outermost_metrics_in(const torch::nn::Module& module);
 
 /// Gives every metric in a module these ranks for a scope.
 class ScopedMetricRanks {
@@ -45,8 +51,8 @@ class MetricLog {
 
   /// The values of what any rank has logged in this loop since the last call. Every rank must call
   /// it.
-  std::vector<Tally::Result> compute(const torch::nn::Module& module, bool evaluating,
-                                     const Communicator& ranks);
+  std::vector<RunningTotals::Result> compute(const torch::nn::Module& module, bool evaluating,
+                                             const Communicator& ranks);
   /// Resets and forgets what this loop has logged.
   void reset(const torch::nn::Module& module, bool evaluating);
 
@@ -63,7 +69,7 @@ class MetricLog {
  private:
   struct Entry {
     std::string path;
-    Treatment treatment;
+    KeySettings settings;
     bool due = true;  ///< Logged since it was last computed.
     const Accumulator* last =
         nullptr;  ///< Only compared, to spare each step the search for `path`.

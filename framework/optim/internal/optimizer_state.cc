@@ -1,97 +1,23 @@
 #include "lockstep/framework/optim/internal/optimizer_state.h"
 
-#include <optional>
 #include <sstream>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <torch/optim.h>
 #include <torch/serialize/archive.h>
 
+#include "lockstep/framework/collectives/internal/agreement.h"
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/optim/internal/optimizer_codec.h"
 #include "lockstep/framework/optim/optimizers.h"
 #include "lockstep/framework/optim/zero_redundancy_optimizer.h"
 
 namespace lockstep::internal {
 namespace {
 
-namespace optim = torch::optim;
+using torch::optim::Optimizer;
 
-template <typename Visit>
-void visit_fields(optim::SGDParamState& state, const Visit& visit) {
-  visit("momentum_buffer", state.momentum_buffer());
-}
-
-template <typename Visit>
-void visit_fields(optim::AdagradParamState& state, const Visit& visit) {
-  visit("step", state.step());
-  visit("sum", state.sum());
-}
-
-template <typename Visit>
-void visit_fields(optim::RMSpropParamState& state, const Visit& visit) {
-  visit("step", state.step());
-  visit("square_avg", state.square_avg());
-  visit("momentum_buffer", state.momentum_buffer());
-  visit("grad_avg", state.grad_avg());
-}
-
-template <typename AdamState, typename Visit>
-void visit_fields(AdamState& state, const Visit& visit) {
-  visit("step", state.step());
-  visit("exp_avg", state.exp_avg());
-  visit("exp_avg_sq", state.exp_avg_sq());
-  visit("max_exp_avg_sq", state.max_exp_avg_sq());
-}
-
-template <typename ParamState>
-State save_fields(optim::OptimizerParamState& state) {
-  State saved;
-  visit_fields(static_cast<ParamState&>(state), [&](const char* name, const c10::IValue& value) {
-    if (!value.isTensor() || value.toTensor().defined()) saved.set(name, value);
-  });
-  return saved;
-}
-
-template <typename ParamState>
-std::unique_ptr<optim::OptimizerParamState> load_fields(const State& saved,
-                                                        const at::Tensor& parameter) {
-  auto state = std::make_unique<ParamState>();
-  visit_fields(*state, [&]<typename T>(const char* name, T& field) {
-    if (!saved.contains(name)) return;
-    field = saved.get<T>(name);
-    if constexpr (std::is_same_v<T, at::Tensor>) {
-      field = field.to(parameter.device(), parameter.scalar_type(), false, /*copy=*/true);
-    }
-  });
-  return state;
-}
-
-struct Codec {
-  std::string type;
-  State (*save)(optim::OptimizerParamState&) = nullptr;
-  std::unique_ptr<optim::OptimizerParamState> (*load)(const State&, const at::Tensor&) = nullptr;
-};
-
-template <typename Optimizer, typename ParamState>
-std::optional<Codec> codec_if(const optim::Optimizer& optimizer, const char* type) {
-  if (dynamic_cast<const Optimizer*>(&optimizer) == nullptr) return std::nullopt;
-  return Codec{type, save_fields<ParamState>, load_fields<ParamState>};
-}
-
-Codec codec_of(const optim::Optimizer& optimizer) {
-  for (const auto& codec :
-       {codec_if<optim::SGD, optim::SGDParamState>(optimizer, "SGD"),
-        codec_if<optim::Adam, optim::AdamParamState>(optimizer, "Adam"),
-        codec_if<optim::AdamW, optim::AdamWParamState>(optimizer, "AdamW"),
-        codec_if<optim::Adagrad, optim::AdagradParamState>(optimizer, "Adagrad"),
-        codec_if<optim::RMSprop, optim::RMSpropParamState>(optimizer, "RMSprop")}) {
-    if (codec) return *codec;
-  }
-  return {.type = c10::demangle(typeid(optimizer).name())};
-}
-
-at::Tensor archive_of(const optim::Optimizer& optimizer) {
+at::Tensor archive_of(const Optimizer& optimizer) {
   torch::serialize::OutputArchive archive;
   optimizer.save(archive);
   std::ostringstream stream;
@@ -100,11 +26,11 @@ at::Tensor archive_of(const optim::Optimizer& optimizer) {
   return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone();
 }
 
-std::vector<std::pair<int64_t, State>> states_by_parameter(const State& state) {
-  std::vector<std::pair<int64_t, State>> states;
+std::map<int64_t, State> states_by_parameter(const State& state) {
+  std::map<int64_t, State> states;
   for (const auto& entry : state.get<State>("state").value().toGenericDict()) {
     if (!entry.key().isInt()) throw CheckpointError("An optimizer's state is not keyed by number.");
-    states.emplace_back(entry.key().toInt(), State(entry.value(), "a parameter's optimizer state"));
+    states.emplace(entry.key().toInt(), State(entry.value(), "a parameter's optimizer state"));
   }
   return states;
 }
@@ -115,13 +41,46 @@ c10::IValue numbered(const std::map<int64_t, State>& states) {
   return entries;
 }
 
+const Optimizer& unwrapped(const Optimizer& optimizer) {
+  const auto* sharded = dynamic_cast<const ZeroRedundancyOptimizer*>(&optimizer);
+  return sharded != nullptr ? sharded->local() : optimizer;
+}
+
+/// Whether `state` has what the optimizer's own save() wrote.
+bool has_archives_of(const Optimizer& optimizer, const State& state) {
+  return state.contains("archives") &&
+         (!state.contains("class") || state.get<std::string>("class") == class_of(optimizer));
+}
+
+// What a subclass keeps outside state() comes from the archive that is loaded last.
+void load_archives(Optimizer& optimizer, const State& state, size_t own) {
+  std::vector<at::Tensor> archives = state.get_list<at::Tensor>("archives");
+  if (own < archives.size()) std::swap(archives[own], archives.back());
+  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  for (const at::Tensor& bytes : archives) {
+    torch::serialize::InputArchive archive;
+    archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(),
+                      parameters.empty() ? at::kCPU : parameters.front().device());
+    optimizer.load(archive);
+  }
+}
+
 }  // namespace
 
-State optimizer_state(const optim::Optimizer& optimizer) {
-  if (const auto* sharded = dynamic_cast<const ZeroRedundancyOptimizer*>(&optimizer)) {
-    return optimizer_state(sharded->local());
-  }
-  const Codec codec = codec_of(optimizer);
+std::string class_of(const Optimizer& optimizer) {
+  const Optimizer& inner = unwrapped(optimizer);
+  return c10::demangle(typeid(inner).name());
+}
+
+OptimizerOrigin origin_of(const Optimizer& optimizer) {
+  const OptimizerCodec codec = codec_of(unwrapped(optimizer));
+  if (codec.save == nullptr) return OptimizerOrigin::kForeign;
+  return codec.own_step || codec.own_save ? OptimizerOrigin::kDerived : OptimizerOrigin::kLibTorch;
+}
+
+State optimizer_state(const Optimizer& wrapper) {
+  const Optimizer& optimizer = unwrapped(wrapper);
+  const OptimizerCodec codec = codec_of(optimizer);
   std::map<int64_t, State> states;
   std::vector<State> groups;
   int64_t index = 0;
@@ -130,7 +89,8 @@ State optimizer_state(const optim::Optimizer& optimizer) {
     for (const at::Tensor& parameter : group.params()) {
       const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
       if (codec.save != nullptr && found != optimizer.state().end()) {
-        states.emplace(index, codec.save(*found->second));
+        auto& fields = *found->second;
+        if (typeid(fields) == *codec.state_type) states.emplace(index, codec.save(fields));
       }
       indices.push_back(index++);
     }
@@ -141,14 +101,15 @@ State optimizer_state(const optim::Optimizer& optimizer) {
   state.set("type", codec.type);
   state.set("state", numbered(states));
   state.set("param_groups", groups);
-  if (codec.save == nullptr) state.set("archives", std::vector{archive_of(optimizer)});
+  if (codec.own_save) {
+    state.set("class", class_of(optimizer));
+    state.set("archives", std::vector{archive_of(optimizer)});
+  }
   return state;
 }
 
-void check_optimizer_state(const optim::Optimizer& optimizer, const State& state) {
-  if (const auto* sharded = dynamic_cast<const ZeroRedundancyOptimizer*>(&optimizer)) {
-    return check_optimizer_state(sharded->local(), state);
-  }
+void check_optimizer_state(const Optimizer& wrapper, const State& state) {
+  const Optimizer& optimizer = unwrapped(wrapper);
   std::vector<size_t> sizes;
   std::vector<size_t> saved_sizes;
   for (const auto& group : optimizer.param_groups()) sizes.push_back(group.params().size());
@@ -175,54 +136,93 @@ void check_optimizer_state(const optim::Optimizer& optimizer, const State& state
   }
 }
 
-void load_optimizer_state(optim::Optimizer& optimizer, const State& state,
-                          const std::function<bool(int64_t)>& wanted) {
-  const Codec codec = codec_of(optimizer);
-  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
-  if (auto* sharded = dynamic_cast<ZeroRedundancyOptimizer*>(&optimizer)) {
-    load_optimizer_state(sharded->local(), state, [&](int64_t i) { return sharded->owns(i); });
-  } else if (codec.load == nullptr) {
-    for (const at::Tensor& bytes : state.get_list<at::Tensor>("archives")) {
-      torch::serialize::InputArchive archive;
-      archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(),
-                        parameters.empty() ? at::kCPU : parameters.front().device());
-      optimizer.load(archive);
-    }
-  } else {
-    for (const auto& [index, fields] : states_by_parameter(state)) {
-      if (wanted && !wanted(index)) continue;
-      optimizer.state()[parameters[index].unsafeGetTensorImpl()] =
-          codec.load(fields, parameters[index]);
-    }
+std::optional<std::string> what_is_not_restored(const Optimizer& optimizer, const State& state) {
+  const OptimizerCodec codec = codec_of(unwrapped(optimizer));
+  if (codec.own_save && !has_archives_of(optimizer, state)) {
+    return fmt::format("The checkpoint lacks what {}::save writes, so that part starts afresh.",
+                       class_of(optimizer));
   }
-  for (int64_t i = 0; wanted && i < std::ssize(parameters); ++i) {
-    if (!wanted(i)) optimizer.state().erase(parameters[i].unsafeGetTensorImpl());
-  }
-  const std::vector<State> groups = state.get_list<State>("param_groups");
-  for (size_t i = 0; i < groups.size(); ++i) {
-    optimizer.param_groups()[i].options().set_lr(groups[i].get<double>("lr"));
-  }
+  if (codec.own_save || !codec.own_step) return std::nullopt;
+  return fmt::format(
+      "{} overrides step but not save and load, so any state of its own starts afresh. Override "
+      "both, if only to say that it has none.",
+      class_of(optimizer));
 }
 
-State gather_optimizer_state(const optim::Optimizer& optimizer, const Communicator& ranks,
-                             CallSite site) {
+void load_optimizer_state(Optimizer& optimizer, const State& state, const OptimizerPart& part) {
+  if (auto* sharded = dynamic_cast<ZeroRedundancyOptimizer*>(&optimizer)) {
+    return sharded->load_state_dict(state);
+  }
+  const OptimizerCodec codec = codec_of(optimizer);
+  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  const auto wanted = [&](int64_t i) { return !part.holds || part.holds(parameters[i]); };
+  for (const auto& [index, fields] : states_by_parameter(state)) {
+    if (codec.load == nullptr || !wanted(index)) continue;
+    optimizer.state()[parameters[index].unsafeGetTensorImpl()] =
+        codec.load(fields, parameters[index]);
+  }
+  auto& groups = optimizer.param_groups();
+  if (codec.own_save && has_archives_of(optimizer, state)) {
+    const std::vector<torch::optim::OptimizerParamGroup> from_code = groups;
+    load_archives(optimizer, state, part.rank);
+    for (size_t i = 0; codec.load != nullptr && i < groups.size(); ++i) {
+      groups[i].set_options(from_code[i].options().clone());
+    }
+  }
+  for (int64_t i = 0; i < std::ssize(parameters); ++i) {
+    if (!wanted(i)) optimizer.state().erase(parameters[i].unsafeGetTensorImpl());
+  }
+  const std::vector<State> saved = state.get_list<State>("param_groups");
+  for (size_t i = 0; i < saved.size(); ++i) groups[i].options().set_lr(saved[i].get<double>("lr"));
+}
+
+State gather_optimizer_state(const Optimizer& optimizer, const Communicator& ranks, CallSite site) {
+  constexpr std::string_view kPurpose = "optimizer state";
   State whole = optimizer_state(optimizer);
+  // First all learn what each has. An outline of a tensor is one with a further dimension of 0.
+  const auto outline = [](int64_t /*index*/, const at::Tensor& tensor) {
+    std::vector<int64_t> sizes = tensor.sizes().vec();
+    sizes.push_back(0);
+    return at::empty(sizes, tensor.scalar_type());
+  };
+  State part = map_optimizer_state(whole, outline);
+  const bool archived = whole.contains("archives");
+  const at::Tensor archive = archived ? whole.get_list<at::Tensor>("archives")[0] : at::Tensor();
+  if (archived) part.set("archives", outline(0, archive));
+  State own;
+  own.set(std::to_string(ranks.rank()), part);
+  const State parts = union_across(own, ranks, kPurpose, site);
+
+  const auto own_states = states_by_parameter(whole);
   std::map<int64_t, State> states;
   std::vector<at::Tensor> archives;
-  for (const c10::IValue& value : ranks.gather_values(whole.value(), 0, "optimizer state", site)) {
-    const State part(value);
-    for (const auto& entry : states_by_parameter(part)) states.insert(entry);
-    if (part.contains("archives"))
-      archives.push_back(part.get_list<at::Tensor>("archives").front());
+  for (int rank = 0; rank < ranks.world_size(); ++rank) {
+    const auto fetch = [&](const at::Tensor& outlined, const auto& own_tensor) {
+      return send_to_rank_zero(rank == ranks.rank() ? own_tensor() : outlined,
+                               outlined.sizes().slice(0, outlined.dim() - 1), rank, ranks, kPurpose,
+                               site);
+    };
+    const auto theirs = parts.get<State>(std::to_string(rank));
+    for (auto [index, fields] : states_by_parameter(theirs)) {
+      if (!states.emplace(index, fields).second) continue;
+      for (const std::string& name : fields.keys()) {
+        const auto field = fields.get<c10::IValue>(name);
+        if (!field.isTensor()) continue;
+        fields.set(name, fetch(field.toTensor(),
+                               [&] { return own_states.at(index).get<at::Tensor>(name); }));
+      }
+    }
+    if (archived) {
+      archives.push_back(fetch(theirs.get<at::Tensor>("archives"), [&] { return archive; }));
+    }
   }
   whole.set("state", numbered(states));
-  if (!archives.empty()) whole.set("archives", archives);
+  if (archived) whole.set("archives", archives);
   return whole;
 }
 
-std::optional<State> map_optimizer_state(
-    const State& state, const std::function<at::Tensor(int64_t, const at::Tensor&)>& change) {
-  if (state.contains("archives")) return std::nullopt;
+State map_optimizer_state(const State& state,
+                          const std::function<at::Tensor(int64_t, const at::Tensor&)>& change) {
   std::map<int64_t, State> states;
   for (const auto& [index, fields] : states_by_parameter(state)) {
     for (const std::string& name : fields.keys()) {
@@ -235,7 +235,29 @@ std::optional<State> map_optimizer_state(
   return result;
 }
 
-void follow_parameters(optim::Optimizer& optimizer) {
+State without_parameters(const State& state, const std::vector<bool>& dropped) {
+  const std::map<int64_t, State> before = states_by_parameter(state);
+  std::map<int64_t, State> states;
+  std::vector<State> groups;
+  int64_t old_index = 0;
+  int64_t index = 0;
+  for (const State& group : state.get_list<State>("param_groups")) {
+    std::vector<int64_t> indices;
+    for (size_t left = group.get_list<int64_t>("params").size(); left > 0; --left, ++old_index) {
+      if (old_index < std::ssize(dropped) && dropped[old_index]) continue;
+      if (before.contains(old_index)) states.emplace(index, before.at(old_index));
+      indices.push_back(index++);
+    }
+    groups.emplace_back(group.value().toGenericDict().copy()).set("params", indices);
+  }
+  if (old_index != std::ssize(dropped)) return state;
+  State result(state.value().toGenericDict().copy());
+  result.set("state", numbered(states));
+  result.set("param_groups", groups);
+  return result;
+}
+
+void follow_parameters(Optimizer& optimizer) {
   load_optimizer_state(optimizer, optimizer_state(optimizer));
 }
 

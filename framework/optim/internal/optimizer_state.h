@@ -3,7 +3,7 @@
 //   {"type": "Adam", "state": {0: {"step": 3, "exp_avg": ...}}, "param_groups": [{"lr", "params"}]}
 //
 // LibTorch's own format keys parameters by address, and Python cannot read it. It serves only for
-// optimizers whose state this file does not know, under the key "archives".
+// optimizers with a save() of their own, under the key "archives".
 #pragma once
 
 #include <functional>
@@ -16,25 +16,47 @@
 
 namespace lockstep::internal {
 
+enum class OptimizerOrigin {
+  kLibTorch,  ///< SGD, Adam, AdamW, Adagrad or RMSprop, which treat every element alike.
+  kDerived,   ///< From one of those, with a step or a save of its own.
+  kForeign,
+};
+
+// These look through a ZeroRedundancyOptimizer.
+OptimizerOrigin origin_of(const torch::optim::Optimizer& optimizer);
+std::string class_of(const torch::optim::Optimizer& optimizer);
+
 /// Its tensors are the optimizer's own, not copies.
-State optimizer_state(const torch::optim::Optimizer& optimizer);
+State optimizer_state(const torch::optim::Optimizer& wrapper);
 
 /// Throws CheckpointError unless `state` is of such an optimizer over such parameters.
-void check_optimizer_state(const torch::optim::Optimizer& optimizer, const State& state);
+void check_optimizer_state(const torch::optim::Optimizer& wrapper, const State& state);
 
-/// Copies each tensor to its parameter's device and dtype. With `wanted`, only the state of the
-/// parameters with those numbers is kept.
+/// A sentence for the user, if loading `state` may leave the optimizer without some of its own.
+std::optional<std::string> what_is_not_restored(const torch::optim::Optimizer& optimizer,
+                                                const State& state);
+
+/// What one rank keeps of an optimizer whose parameters are divided among several.
+struct OptimizerPart {
+  int rank = 0;
+  std::function<bool(const at::Tensor& parameter)> holds;  ///< By default all.
+};
+
+/// Copies each tensor to its parameter's device and dtype.
 void load_optimizer_state(torch::optim::Optimizer& optimizer, const State& state,
-                          const std::function<bool(int64_t)>& wanted = nullptr);
+                          const OptimizerPart& part = {});
 
 /// On rank 0, the state of an optimizer of whose parameters each rank has stepped some.
 State gather_optimizer_state(const torch::optim::Optimizer& optimizer, const Communicator& ranks,
                              CallSite site);
 
-/// A copy of `state` with `change` applied to each tensor, and the number of its parameter. Returns
-/// nothing for an optimizer whose state is an archive.
-std::optional<State> map_optimizer_state(
-    const State& state, const std::function<at::Tensor(int64_t, const at::Tensor&)>& change);
+/// A copy of `state` with `change` applied to each field that is a tensor, and the number of its
+/// parameter.
+State map_optimizer_state(const State& state,
+                          const std::function<at::Tensor(int64_t, const at::Tensor&)>& change);
+
+/// If `state` has as many parameters as `dropped` has places, a copy without those that are true.
+State without_parameters(const State& state, const std::vector<bool>& dropped);
 
 /// Moves the state to the devices on which its parameters now are.
 void follow_parameters(torch::optim::Optimizer& optimizer);

@@ -8,15 +8,15 @@ namespace lockstep::internal {
 GatheredLayers::GatheredLayers(torch::nn::Module& module, const Communicator& ranks,
                                Originals& originals)
     : ranks_(ranks), held_(module.modules(/*include_self=*/false)) {
-  std::map<const void*, int> uses;
-  for (const at::Tensor& parameter : module.parameters()) ++uses[parameter.unsafeGetTensorImpl()];
+  std::map<const void*, int> uses;  // By address, since set_data ties tensors too.
+  for (const at::Tensor& parameter : module.parameters()) ++uses[parameter.const_data_ptr()];
   for (const auto& [path, net] : outermost_sequentials(module)) {
     std::vector<Layer>& layers = nets_[net];
     for (size_t i = 0; i < net->size(); ++i) {
       std::map<at::ScalarType, int> by_dtype;
       Layer& layer = layers.emplace_back();
       for (const auto& parameter : (*net)[i].named_parameters()) {
-        if (uses[parameter->unsafeGetTensorImpl()] > 1) continue;
+        if (uses[parameter->const_data_ptr()] > 1) continue;
         const auto [unit, added] = by_dtype.emplace(parameter->scalar_type(), units_.size());
         if (added) {
           layer.push_back(unit->second);
@@ -45,10 +45,12 @@ at::Tensor GatheredLayers::run(Sequential& net, at::Tensor input) {
   for (size_t i = 0; i < layers.size(); ++i) {
     const Layer& layer = layers[i];
     for (const int unit : layer) obtain(unit, Need::kGather);
+    const auto producer = input.grad_fn();
     input = run_layer(net, i, std::move(input));
     if (layer.empty()) continue;
-    // A view may be of a parameter, and loses its hook if the next layer changes it in place.
-    if (input.is_view() || input.is_leaf()) input = input.clone();
+    // A view may be of a parameter, and loses its hook if the next layer changes it in place. An
+    // input that was handed on would fire the hooks of two layers in the wrong order.
+    if (input.is_view() || input.is_leaf() || input.grad_fn() == producer) input = input.clone();
     for (const int unit : layer) units_[unit].release();
     if (!input.requires_grad()) continue;
     input.register_hook([self = std::weak_ptr(self_), &layer](const at::Tensor& /*gradient*/) {

@@ -10,7 +10,7 @@
 #include "lockstep/framework/checkpoint/weights.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/metrics/accumulator.h"
-#include "lockstep/framework/module/internal/log_book.h"
+#include "lockstep/framework/module/internal/job_internals.h"
 
 namespace lockstep::internal {
 namespace {
@@ -57,14 +57,13 @@ void InProcessStrategy::place(Module& module) {
     const std::vector<at::Tensor> copies = tensors_of(*replica.module);
     for (size_t k = 0; k < tensors.size(); ++k) {
       copies[k].set_data(copies[k].detach().to(tensors[k].scalar_type()));
-      copies[k].set_requires_grad(tensors[k].requires_grad());
     }
     replica.module->to(replica.device);
     const auto layers = module.modules(/*include_self=*/false);
     const auto layer_copies = replica.module->modules(/*include_self=*/false);
     for (size_t k = 0; k < layers.size(); ++k) {
       if (auto* metric = layer_copies[k]->as<Accumulator>())
-        metric->original_ = layers[k]->as<Accumulator>();
+        metric->set_original(*layers[k]->as<Accumulator>());
     }
   }
   DdpStrategy::place(module);
@@ -89,7 +88,10 @@ void InProcessStrategy::release(bool failed) {
 void InProcessStrategy::update(const Replica& replica) const {
   const std::vector<at::Tensor> tensors = tensors_of(module());
   const std::vector<at::Tensor> copies = tensors_of(*replica.module);
-  for (size_t i = 0; i < tensors.size(); ++i) copies[i].detach().copy_(tensors[i].detach());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    copies[i].detach().copy_(tensors[i].detach());
+    copies[i].set_requires_grad(tensors[i].requires_grad());
+  }
   replica.module->train(module().is_training());
   const auto layers = module().modules(/*include_self=*/false);
   const auto layer_copies = replica.module->modules(/*include_self=*/false);
@@ -101,8 +103,8 @@ void InProcessStrategy::run_parts(const Batch& batch,
   const int64_t size = batch.size();
   const int64_t parts = std::clamp<int64_t>(size, 1, std::ssize(replicas_) + 1);
   for (int64_t i = 1; i < parts; ++i) update(replicas_[i - 1]);
-  LogBook& logs = module().job().logs();
-  Tally step_values;
+  LogBook& logs = internals_of(module().job()).logs();
+  RunningTotals step_values;
   const auto restore =
       c10::make_scope_exit([&, context = logs.context] { logs.context = context; });
   logs.context.parts = &step_values;

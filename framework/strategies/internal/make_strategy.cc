@@ -25,18 +25,36 @@ class Named final : public Base {
   StrategyKind kind_;
 };
 
-void check_options(const StrategyKind& kind, const StrategyOptions& options) {
-  const auto only_for = [&](bool given, bool applies, const char* option, const char* others) {
-    if (!given || applies) return;
-    throw MisconfigurationError(
-        fmt::format("{} is an option of {}, but the strategy is {}.", option, others, kind.name));
+template <typename T>
+std::shared_ptr<Strategy> make(const StrategyKind& kind, const StrategyOptions& options) {
+  if constexpr (std::is_same_v<T, SingleDeviceStrategy>) return std::make_shared<T>(options);
+  return std::make_shared<Named<T>>(kind, options);
+}
+
+using Maker = decltype(&make<DdpStrategy>);
+
+Maker maker_of(std::string_view name) {
+  static const std::map<std::string_view, Maker> makers{
+      {"single", make<SingleDeviceStrategy>},    {"ddp", make<DdpStrategy>},
+      {"ddp_spawn", make<DdpStrategy>},          {"dp", make<InProcessStrategy>},
+      {"ddp2", make<InProcessStrategy>},         {"ddp_sharded", make<ZeroStrategy>},
+      {"ddp_sharded_spawn", make<ZeroStrategy>}, {"zero", make<ZeroStrategy>},
+      {"deepspeed", make<ZeroStrategy>},         {"pipeline", make<PipelineStrategy>},
   };
-  const bool pipeline = kind.replication == Replication::kPipeline;
-  only_for(options.stage.has_value(), kind.zero_stage > 0, "stage", "zero");
-  only_for(!options.balance.empty(), pipeline, "balance", "pipeline");
-  only_for(options.microbatches.has_value(), pipeline, "microbatches", "pipeline");
-  require(kind.zero_stage >= 0 && kind.zero_stage <= 3 && options.stage != 0, "stage",
-          kind.zero_stage, "1, 2 or 3");
+  return makers.at(name);
+}
+
+void check_options(const StrategyKind& kind, const StrategyOptions& options) {
+  const auto only_for = [&](bool given, const char* option, const char* owner) {
+    if (!given || maker_of(kind.name) == maker_of(owner)) return;
+    throw MisconfigurationError(
+        fmt::format("{} is an option of {}, but the strategy is {}.", option, owner, kind.name));
+  };
+  only_for(options.stage.has_value(), "stage", "zero");
+  only_for(!options.balance.empty(), "balance", "pipeline");
+  only_for(options.microbatches.has_value(), "microbatches", "pipeline");
+  const int stage = options.stage.value_or(1);
+  require(stage >= 1 && stage <= 3, "stage", stage, "1, 2 or 3");
   require(options.microbatches.value_or(1) > 0, "microbatches", options.microbatches.value_or(1),
           "at least 1");
   if (!options.backend.empty()) check_backend(options.backend);
@@ -46,20 +64,9 @@ void check_options(const StrategyKind& kind, const StrategyOptions& options) {
 }  // namespace
 
 std::shared_ptr<Strategy> make_strategy(StrategyKind kind, const StrategyOptions& options) {
-  if (kind.zero_stage > 0) kind.zero_stage = options.stage.value_or(kind.zero_stage);
   check_options(kind, options);
-  switch (kind.replication) {
-    case Replication::kNone:
-      return std::make_shared<SingleDeviceStrategy>(options);
-    case Replication::kInProcess:
-    case Replication::kInProcessAndDdp:
-      return std::make_shared<Named<InProcessStrategy>>(kind, options);
-    case Replication::kPipeline:
-      return std::make_shared<Named<PipelineStrategy>>(kind, options);
-    default:
-      if (kind.zero_stage > 0) return std::make_shared<Named<ZeroStrategy>>(kind, options);
-      return std::make_shared<Named<DdpStrategy>>(kind, options);
-  }
+  kind.zero_stage = options.stage.value_or(kind.zero_stage);
+  return maker_of(kind.name)(kind, options);
 }
 
 }  // namespace lockstep::internal

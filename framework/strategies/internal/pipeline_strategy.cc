@@ -8,8 +8,10 @@
 
 #include "lockstep/framework/checkpoint/internal/generators.h"
 #include "lockstep/framework/checkpoint/weights.h"
+#include "lockstep/framework/collectives/internal/agreement.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/internal/shared_memory.h"
 #include "lockstep/framework/optim/clipping.h"
 #include "lockstep/framework/optim/internal/optimizer_state.h"
 #include "lockstep/framework/optim/zero_redundancy_optimizer.h"
@@ -24,12 +26,6 @@ constexpr std::string_view kPipelineGradients = "pipeline gradients";
 template <typename... Arguments>
 [[noreturn]] void refuse(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
   throw MisconfigurationError(fmt::format(format, std::forward<Arguments>(arguments)...));
-}
-
-std::vector<std::pair<std::string, at::Tensor>> named_tensors(const torch::nn::Module& module) {
-  auto tensors = module.named_parameters().pairs();
-  std::ranges::copy(module.named_buffers().pairs(), std::back_inserter(tensors));
-  return tensors;
 }
 
 Sequential& find_net(Module& module) {
@@ -55,10 +51,15 @@ std::vector<int64_t> even_balance(int64_t layers, int64_t stages) {
   return balance;
 }
 
-void PipelineStrategy::connect(const Plan& plan) {
+int PipelineStrategy::stage_count(const Plan& plan) const {
+  return options().balance.empty() ? plan.placement.world_size
+                                   : static_cast<int>(options().balance.size());
+}
+
+void PipelineStrategy::check(const Plan& plan) const {
   const std::vector<int64_t>& balance = options().balance;
   const int world_size = plan.placement.world_size;
-  const int stages = balance.empty() ? world_size : static_cast<int>(balance.size());
+  const int stages = stage_count(plan);
   if (std::ranges::any_of(balance, [](int64_t layers) { return layers < 1; })) {
     refuse("Pipeline balance {} has an empty stage. Give each at least one layer.", balance);
   }
@@ -72,8 +73,12 @@ void PipelineStrategy::connect(const Plan& plan) {
         "pipelines.",
         balance, stages, world_size);
   }
-  Strategy::connect(plan);
+}
 
+void PipelineStrategy::connect(const Plan& plan) {
+  Strategy::connect(plan);
+  const int world_size = plan.placement.world_size;
+  const int stages = stage_count(plan);
   const int rank = plan.placement.rank;
   const auto every = [&](int first, int count, int step) {
     if (count == world_size) return communicator();
@@ -127,11 +132,21 @@ bool PipelineStrategy::holds(const at::Tensor& tensor) const {
 void PipelineStrategy::place(Module& module) {
   check_same_model(module, communicator(), {});
   assign_layers(module);
+  shared_.emplace(module).refuse(
+      "the pipeline", [&](const at::Tensor& one, const at::Tensor& other) {
+        const auto stage_of = [&](const at::Tensor& tensor) {
+          const auto found = stage_of_.find(tensor.unsafeGetTensorImpl());
+          return found == stage_of_.end() ? -1 : found->second;
+        };
+        return stage_of(one) == stage_of(other);
+      });
   adopt(module);
+  watch_.emplace("another pipeline stage holds it.");
   for (const auto& [name, tensor] : named_tensors(module)) {
     if (holds(tensor) || is_placeholder(tensor)) continue;
     originals_.keep(tensor);
     tensor.set_data(placeholder_like(tensor, root_device()));
+    watch_->add(name, tensor);
   }
   Strategy::place(module);
   set_runner(*net_, this);
@@ -170,25 +185,30 @@ void PipelineStrategy::wrap(const Optimizers& optimizers, CallSite site) {
   const auto layers = net_->children();
   for (size_t i = first_layer_; i < end_layer_; ++i)
     own_layers_->register_module(std::to_string(i), layers[i]);
+  // Gradients are reduced once the backward pass is over, so only the reducer's own count can tell
+  // a parameter that no pipeline has used, and that must get no gradient.
   ddp_.emplace(*own_layers_, pipelines_.world_size() > 1 ? pipelines_ : Communicator(),
-               DdpOptions{.find_unused_parameters = options().find_unused_parameters,
-                          .bucket_cap_mb = options().bucket_cap_mb},
+               DdpOptions{.find_unused_parameters = true, .bucket_cap_mb = options().bucket_cap_mb},
                site);
-  originals_.forget_values();
   Strategy::wrap(optimizers, site);
 }
 
 void PipelineStrategy::release(bool failed) {
+  if (!failed) watch_->warn();
+  watch_.reset();
   passes_.clear();
   ddp_.reset();
   own_layers_.reset();
   set_runner(*net_, nullptr);
   module().zero_grad();
   if (!failed) {
-    const State all = weights();
     for (const auto& [name, tensor] : named_tensors(module())) {
-      if (!holds(tensor)) tensor.set_data(all.get<at::Tensor>(name));
+      const auto owner = stage_of_.find(tensor.unsafeGetTensorImpl());
+      if (owner == stage_of_.end()) continue;
+      const at::Tensor values = pipe_.broadcast(tensor.detach(), owner->second, "weights", {});
+      if (!holds(tensor)) tensor.set_data(values.cpu());
     }
+    shared_->restore();
     originals_.clear();
   }
   originals_.restore();
@@ -202,7 +222,11 @@ void PipelineStrategy::begin_step(CallSite site) {
 
 at::Tensor PipelineStrategy::training_step(const Batch& batch, int64_t index) {
   passes_.clear();
-  return Strategy::training_step(batch, index);
+  return watch_->training_step([&] { return Strategy::training_step(batch, index); });
+}
+
+Batch PipelineStrategy::evaluation_step(const Step& step, const Batch& batch) {
+  return watch_->evaluation_step([&] { return Strategy::evaluation_step(step, batch); });
 }
 
 at::Tensor PipelineStrategy::run(Sequential& net, at::Tensor input) {
@@ -257,20 +281,25 @@ void PipelineStrategy::run_backward(const Pass& pass, bool retain_graph) {
 void PipelineStrategy::backward(const at::Tensor& loss, const BackwardOptions& options,
                                 CallSite site) {
   site_ = site;
+  watch_->check(loss);
   Strategy::backward(loss, options, site);
   for (size_t i = passes_.size(); i-- > 0;) run_backward(passes_[i], options.retain_graph);
-  for (const auto& parameter : module().named_parameters()) {
-    if (holds(*parameter) || !parameter->grad().defined()) continue;
-    refuse(
-        "The loss uses {} outside the Sequential's forward pass, but another pipeline stage "
-        "holds it.",
-        parameter.key());
-  }
   shadow_batch(options.reduce, site);
 }
 
 void PipelineStrategy::shadow_batch(bool reduce, CallSite site) {
   if (reduce) ddp_->reduce_gradients(site);
+}
+
+std::vector<at::Tensor> PipelineStrategy::parameters_with_gradients_elsewhere() {
+  std::vector<at::Tensor> parameters = module().parameters();
+  std::erase_if(parameters, [&](const at::Tensor& each) { return holds(each); });
+  return parameters;
+}
+
+void PipelineStrategy::optimizer_step(torch::optim::Optimizer& optimizer) {
+  originals_.forget_values();
+  optimizer.step();
 }
 
 at::Tensor PipelineStrategy::gradient_norm(const torch::optim::Optimizer& optimizer) {
@@ -285,7 +314,8 @@ State PipelineStrategy::weights() {
     const auto owner = stage_of_.find(tensor.unsafeGetTensorImpl());
     all.set(name, owner == stage_of_.end()
                       ? tensor.detach()
-                      : pipe_.broadcast(tensor.detach(), owner->second, "weights", {}).cpu());
+                      : send_to_rank_zero(tensor, tensor.sizes(), owner->second, pipe_.stages(),
+                                          "weights", site_));
   }
   return all;
 }
@@ -302,8 +332,8 @@ State PipelineStrategy::optimizer_state(const torch::optim::Optimizer& optimizer
 
 void PipelineStrategy::load_optimizer_state(torch::optim::Optimizer& optimizer,
                                             const State& state) {
-  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
-  internal::load_optimizer_state(optimizer, state, [&](int64_t i) { return holds(parameters[i]); });
+  internal::load_optimizer_state(optimizer, state,
+                                 {stage(), [&](const at::Tensor& each) { return holds(each); }});
 }
 
 }  // namespace lockstep::internal

@@ -8,10 +8,12 @@
 
 #include <optional>
 
+#include "lockstep/framework/internal/shared_memory.h"
 #include "lockstep/framework/module/internal/layer_runner.h"
 #include "lockstep/framework/strategies/distributed_data_parallel.h"
 #include "lockstep/framework/strategies/internal/pipe.h"
 #include "lockstep/framework/strategies/internal/placeholder.h"
+#include "lockstep/framework/strategies/internal/placeholder_watch.h"
 #include "lockstep/framework/strategies/strategy.h"
 
 namespace lockstep::internal {
@@ -23,6 +25,7 @@ class PipelineStrategy : public Strategy, private LayerRunner {
  public:
   using Strategy::Strategy;
 
+  void check(const Plan& plan) const override;
   void connect(const Plan& plan) override;
   const Communicator& data_communicator() const override { return pipelines_; }
 
@@ -34,8 +37,11 @@ class PipelineStrategy : public Strategy, private LayerRunner {
   at::Tensor training_step(const Batch& batch, int64_t index) override;
   void backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site) override;
   void shadow_batch(bool reduce, CallSite site) override;
+  std::vector<at::Tensor> parameters_with_gradients_elsewhere() override;
   at::Tensor gradient_norm(const torch::optim::Optimizer& optimizer) override;
+  void optimizer_step(torch::optim::Optimizer& optimizer) override;
   void begin_evaluation() override;
+  Batch evaluation_step(const Step& step, const Batch& batch) override;
 
   State weights() override;
   void load_weights(const State& weights) override;
@@ -50,6 +56,7 @@ class PipelineStrategy : public Strategy, private LayerRunner {
     at::Tensor result;  ///< A leaf, in which the loss's gradient collects.
   };
 
+  int stage_count(const Plan& plan) const;
   int stage() const { return pipe_.stages().rank(); }
   int last_stage() const { return pipe_.stages().world_size() - 1; }
   bool holds(const at::Tensor& tensor) const;
@@ -65,6 +72,8 @@ class PipelineStrategy : public Strategy, private LayerRunner {
   size_t first_layer_ = 0;
   size_t end_layer_ = 0;
   std::map<const void*, int> stage_of_;  ///< By parameter or buffer of a layer.
+  std::optional<SharedMemory> shared_;
+  std::optional<PlaceholderWatch> watch_;
   Originals originals_;
   std::shared_ptr<torch::nn::Module> own_layers_;
   std::optional<DistributedDataParallel> ddp_;

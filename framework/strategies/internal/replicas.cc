@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
+#include "lockstep/framework/collectives/internal/agreement.h"
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/framework/internal/text.h"
 
@@ -28,21 +29,14 @@ std::string describe_tensors(const torch::nn::Module& module) {
 }  // namespace
 
 void check_same_model(const torch::nn::Module& module, const Communicator& ranks, CallSite site) {
-  constexpr std::string_view kPurpose = "model check";
-  const std::string own = describe_tensors(module);
-  if (ranks.all_equal(own, kPurpose, site)) return;
-
-  const std::string first = ranks.broadcast_text(own, 0, kPurpose, site);
-  const double vote = own == first ? ranks.world_size() : ranks.rank();
-  const auto odd =
-      static_cast<int>(ranks.reduce_numbers({vote}, Communicator::Op::MIN, kPurpose, site)[0]);
-  const std::string other = ranks.broadcast_text(own, odd, kPurpose, site);
-  const auto here = split(first, '\n');
-  const auto there = split(other, '\n');
+  const auto differs = first_difference(describe_tensors(module), ranks, "model check", site);
+  if (!differs) return;
+  const auto here = split(differs->first, '\n');
+  const auto there = split(differs->other, '\n');
   const auto [one, another] = std::ranges::mismatch(here, there);
   throw MisconfigurationError(
       fmt::format("The ranks built different models: where rank 0 has {}, rank {} has {}.", *one,
-                  odd, *another));
+                  differs->rank, *another));
 }
 
 void copy_from_rank_zero(const std::vector<at::Tensor>& tensors, const Communicator& ranks,

@@ -1,5 +1,6 @@
 // Points optimizers at this rank's slices of their parameters, and translates their state between
-// slices and whole tensors. That is right for any optimizer that treats elements alike.
+// slices and whole tensors. That is right for LibTorch's own, which treat elements alike. A class
+// that is derived from one of them may not, and is given whole tensors whenever it steps.
 #pragma once
 
 #include <map>
@@ -14,9 +15,14 @@ class ShardedOptimizers {
   /// By parameter.
   using Shards = std::map<const void*, at::Tensor>;
 
-  /// Throws MisconfigurationError, before changing any, for an optimizer that is not known to treat
-  /// elements alike, or that trains a tensor without a shard.
+  /// Throws MisconfigurationError, before changing any, for an optimizer of any other kind.
   ShardedOptimizers(const Optimizers& optimizers, const Shards& shards, Communicator ranks);
+
+  /// Those whose state is whole, and stays with them after release().
+  Optimizers unsharded() const;
+
+  /// Every rank must call it.
+  void step(torch::optim::Optimizer& optimizer) const;
 
   /// Gives the optimizers their parameters back. Their state stays here, on the CPU, for saving.
   void release();
@@ -29,6 +35,7 @@ class ShardedOptimizers {
   struct Entry {
     OptimizerPtr optimizer;
     std::vector<at::Tensor> parameters;
+    bool steps_whole = false;
     std::optional<State> parked;
   };
 

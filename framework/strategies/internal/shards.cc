@@ -3,11 +3,8 @@
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "lockstep/framework/state/internal/deferred.h"
 #include "lockstep/framework/strategies/internal/placeholder.h"
-
-// LibTorch 2.13 renames two collectives used here, but only the old names are in every release.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 namespace lockstep::internal {
 namespace {
@@ -26,22 +23,27 @@ void pair_up(const at::Tensor& flat, const at::Tensor& columns, const auto& copy
   if (rest > 0) copy(flat.narrow(0, rows * run, rest), columns[rows].narrow(0, 0, rest));
 }
 
-at::Tensor all_gather_rows(at::Tensor own, const Communicator& ranks, std::string_view purpose,
-                           CallSite site) {
+at::Tensor all_gather_rows(const at::Tensor& own, const Communicator& ranks,
+                           std::string_view purpose, CallSite site) {
   if (ranks.world_size() == 1) return own.unsqueeze(0);
-  const ScopedLabel label(purpose, site);
-  at::Tensor all = at::empty({ranks.world_size() * own.numel()}, own.options());
-  ranks.process_group()->_allgather_base(all, own)->wait();
-  return all.view({ranks.world_size(), own.numel()});
+  at::Tensor all = at::empty({ranks.world_size(), own.numel()}, own.options());
+  ranks.start_all_gather(all, own, purpose, site).wait();
+  return all;
 }
 
 at::Tensor reduce_scatter_rows(const at::Tensor& rows, const Communicator& ranks, CallSite site) {
   if (ranks.world_size() == 1) return rows[0];
-  const ScopedLabel label("gradients", site);
   at::Tensor own = at::empty({rows.size(1)}, rows.options());
-  at::Tensor flat = rows.view({-1});
-  ranks.process_group()->_reduce_scatter_base(own, flat)->wait();
+  ranks.start_reduce_scatter(own, rows, "gradients", site).wait();
   return own;
+}
+
+/// `length` elements of `slice` from `start` on, with zeros past its end.
+at::Tensor padded(const at::Tensor& slice, int64_t start, int64_t length, at::Device device) {
+  at::Tensor run = at::zeros({length}, at::dtype(slice.dtype()).device(device));
+  const at::Tensor values = slice.detach().slice(0, start, start + length);
+  run.narrow(0, 0, values.numel()).copy_(values);
+  return run;
 }
 
 void resize_storage(const at::Tensor& tensor, size_t bytes) {
@@ -61,15 +63,34 @@ at::Tensor slice_of(const at::Tensor& tensor, const Communicator& ranks) {
 at::Tensor join_slices(const at::Tensor& slice, at::IntArrayRef sizes, const Communicator& ranks,
                        std::string_view purpose) {
   const int64_t elements = c10::multiply_integers(sizes);
-  const at::Tensor own =
-      at::zeros({run_length_of(elements, ranks)}, slice.options().device(ranks.transport_device()));
-  own.narrow(0, 0, slice.numel()).copy_(slice.detach());
-  return all_gather_rows(own, ranks, purpose, {})
-      .cpu()
-      .view({-1})
-      .narrow(0, 0, elements)
-      .view(sizes)
-      .clone();
+  const at::Tensor own = padded(slice, 0, run_length_of(elements, ranks), ranks.device());
+  return all_gather_rows(own, ranks, purpose, {}).view({-1}).narrow(0, 0, elements).view(sizes);
+}
+
+at::Tensor join_on_rank_zero(const at::Tensor& slice, at::IntArrayRef sizes,
+                             const Communicator& ranks, std::string_view purpose) {
+  if (ranks.world_size() == 1) return slice.detach().view(sizes);
+  return fetch_or_defer(sizes, slice.scalar_type(), [=, sizes = sizes.vec()] {
+    // A few MiB at a time, so that the whole tensor exists only once.
+    constexpr int64_t kPieceElements = 1 << 20;
+    const int64_t run = run_length_of(c10::multiply_integers(sizes), ranks);
+    const int64_t width = run_length_of(kPieceElements, ranks);
+    const bool root = ranks.rank() == 0;
+    at::Tensor whole;
+    if (root) whole = at::empty({ranks.world_size(), run}, slice.scalar_type());
+    const ScopedLabel label(purpose, {});
+    for (int64_t start = 0; start < run; start += width) {
+      const int64_t length = std::min(width, run - start);
+      std::vector<at::Tensor> own{padded(slice, start, length, ranks.transport_device())};
+      at::Tensor rows;
+      std::vector<std::vector<at::Tensor>> outputs;
+      if (root) rows = at::empty({ranks.world_size(), length}, own[0].options());
+      if (root) outputs.push_back(rows.unbind());
+      ranks.process_group()->gather(outputs, own)->wait();
+      if (root) whole.narrow(1, start, length).copy_(rows);
+    }
+    return root ? whole.resize_(sizes) : whole;
+  });
 }
 
 int64_t ShardedParameters::run_length(const Member& member) const {
@@ -160,5 +181,3 @@ void ShardedParameters::reduce_gradients(bool may_be_unused, CallSite site) {
 }
 
 }  // namespace lockstep::internal
-
-#pragma GCC diagnostic pop

@@ -12,9 +12,13 @@ namespace lockstep::internal {
 /// short or empty. A view, if the tensor is contiguous.
 at::Tensor slice_of(const at::Tensor& tensor, const Communicator& ranks);
 
-/// The whole tensor, on the CPU, from every rank's slice.
+/// The whole tensor, on this rank's device, from every rank's slice.
 at::Tensor join_slices(const at::Tensor& slice, at::IntArrayRef sizes, const Communicator& ranks,
                        std::string_view purpose);
+
+/// For a checkpoint: the same on rank 0's CPU, by fetch_or_defer.
+at::Tensor join_on_rank_zero(const at::Tensor& slice, at::IntArrayRef sizes,
+                             const Communicator& ranks, std::string_view purpose);
 
 /// Parameters of one dtype that are gathered together, and whose gradients are reduced together.
 class ShardedParameters {

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "lockstep/framework/checkpoint/weights.h"
+#include "lockstep/framework/internal/shared_memory.h"
 #include "lockstep/framework/optim/clipping.h"
 #include "lockstep/framework/strategies/internal/replicas.h"
 
@@ -23,10 +24,18 @@ struct GradientHook : torch::autograd::PostAccumulateGradHook {
 
 void ZeroStrategy::place(Module& module) {
   stage_ = kind().zero_stage;
+  SharedMemory(module).refuse("ZeRO", [](const at::Tensor& one, const at::Tensor& other) {
+    return one.is_contiguous() && other.is_contiguous() && one.numel() == other.numel() &&
+           one.storage_offset() == other.storage_offset();  // They are cut into the same slices.
+  });
   adopt(module);
   if (stage_ == 3) {
     check_same_model(module, communicator(), {});
     layers_.emplace(module, communicator(), originals_);
+    watch_.emplace(
+        "ZeRO stage 3 gathers a layer only while that runs it. Call the layers through forward, "
+        "keep the parameter outside the Sequential, or set stage=2.");
+    for (const Member* member : members()) watch_->add(member->name, member->placeholder);
   }
   Strategy::place(module);
 }
@@ -62,7 +71,11 @@ void ZeroStrategy::make_buckets() {
 
 void ZeroStrategy::wrap(const Optimizers& optimizers, CallSite site) {
   site_ = site;
-  if (stage_ < 3) check_same_model(module(), communicator(), site);
+  check_same_model(module(), communicator(), site);
+  // configure_optimizers may have frozen or thawed a layer since it was sharded.
+  for (const Member* member : members()) {
+    member->shard.set_requires_grad(member->parameter.requires_grad());
+  }
   make_buckets();
   std::vector<at::Tensor> frozen = module().parameters();
   std::erase_if(
@@ -84,11 +97,12 @@ void ZeroStrategy::wrap(const Optimizers& optimizers, CallSite site) {
     layers_->set_site(site);
     layers_->set_uneven(may_be_unused());
   }
-  originals_.forget_values();
-  Strategy::wrap({}, site);
+  Strategy::wrap(optimizers_->unsharded(), site);
 }
 
 void ZeroStrategy::release(bool failed) {
+  if (watch_ && !failed) watch_->warn();
+  watch_.reset();
   if (optimizers_) optimizers_->release();
   for (const Member* member : members()) {
     member->parameter.mutable_grad().reset();
@@ -98,8 +112,9 @@ void ZeroStrategy::release(bool failed) {
   if (!failed) {
     for (const Member* member : members()) {
       const at::Tensor& parameter = member->parameter;
-      parameter.set_data(
-          join_slices(member->shard, parameter.sizes(), communicator(), "final parameters"));
+      const at::Tensor whole =
+          join_slices(member->shard, parameter.sizes(), communicator(), "final parameters");
+      parameter.set_data(at::empty(whole.sizes(), whole.scalar_type()).copy_(whole));
     }
     originals_.clear();
   }
@@ -135,7 +150,13 @@ void ZeroStrategy::check_all_used() {
   throw_unused_parameters(names, !any_used, site_);
 }
 
+at::Tensor ZeroStrategy::training_step(const Batch& batch, int64_t index) {
+  const auto step = [&] { return Strategy::training_step(batch, index); };
+  return watch_ ? watch_->training_step(step) : step();
+}
+
 void ZeroStrategy::backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site) {
+  if (watch_) watch_->check(loss);
   site_ = site;
   for (Member* member : members()) member->got_gradient = false;
   in_backward_ = true;
@@ -157,6 +178,25 @@ void ZeroStrategy::finish_backward(bool reduce) {
   if (!reduce && stage_ == 1) return;
   while (next_bucket_ < buckets_.size())
     buckets_[next_bucket_++].reduce_gradients(may_be_unused(), site_);
+  if (stage_ == 2) reduce_late_gradients();
+}
+
+// A weight that two recomputed segments use gets a second gradient after its bucket has gone.
+void ZeroStrategy::reduce_late_gradients() {
+  std::vector<double> late;
+  for (const ShardedParameters& bucket : buckets_) late.push_back(bucket.has_gradients() ? 1 : 0);
+  if (may_be_unused() && !late.empty()) {
+    late = communicator().reduce_numbers(late, Communicator::Op::MAX, "late gradients", site_);
+  }
+  for (size_t i = 0; i < late.size(); ++i) {
+    if (late[i] > 0) buckets_[i].reduce_gradients(may_be_unused(), site_);
+  }
+}
+
+std::vector<at::Tensor> ZeroStrategy::parameters_with_gradients_elsewhere() {
+  std::vector<at::Tensor> parameters;
+  for (const Member* member : members()) parameters.push_back(member->parameter);
+  return parameters;
 }
 
 at::Tensor ZeroStrategy::gradient_norm(const torch::optim::Optimizer& optimizer) {
@@ -166,13 +206,19 @@ at::Tensor ZeroStrategy::gradient_norm(const torch::optim::Optimizer& optimizer)
 }
 
 void ZeroStrategy::optimizer_step(torch::optim::Optimizer& optimizer) {
-  optimizer.step();
+  originals_.forget_values();
+  optimizers_->step(optimizer);
   for (ShardedParameters& bucket : buckets_) bucket.gather(site_);
 }
 
 void ZeroStrategy::begin_evaluation() {
   share_buffers({});
   if (layers_) layers_->set_uneven(true);
+}
+
+Batch ZeroStrategy::evaluation_step(const Step& step, const Batch& batch) {
+  const auto run = [&] { return Strategy::evaluation_step(step, batch); };
+  return watch_ ? watch_->evaluation_step(run) : run();
 }
 
 void ZeroStrategy::end_evaluation() {
@@ -186,7 +232,7 @@ State ZeroStrategy::weights() {
   for (const Member* member : members()) {
     if (!member->whole.defined()) continue;
     const at::Tensor whole =
-        join_slices(member->shard, member->parameter.sizes(), communicator(), "weights");
+        join_on_rank_zero(member->shard, member->parameter.sizes(), communicator(), "weights");
     if (communicator().rank() == 0) all.set(member->name, whole);
   }
   return all;

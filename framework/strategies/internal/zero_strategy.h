@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "lockstep/framework/strategies/internal/gathered_layers.h"
+#include "lockstep/framework/strategies/internal/placeholder_watch.h"
 #include "lockstep/framework/strategies/internal/sharded_optimizers.h"
 #include "lockstep/framework/strategies/strategy.h"
 
@@ -24,12 +25,15 @@ class ZeroStrategy : public Strategy {
   void release(bool failed) override;
 
   void begin_step(CallSite site) override { share_buffers(site); }
+  at::Tensor training_step(const Batch& batch, int64_t index) override;
   void backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site) override;
   void shadow_batch(bool reduce, CallSite site) override;
+  std::vector<at::Tensor> parameters_with_gradients_elsewhere() override;
   at::Tensor gradient_norm(const torch::optim::Optimizer& optimizer) override;
   void optimizer_step(torch::optim::Optimizer& optimizer) override;
 
   void begin_evaluation() override;
+  Batch evaluation_step(const Step& step, const Batch& batch) override;
   void end_evaluation() override;
 
   State weights() override;
@@ -52,6 +56,7 @@ class ZeroStrategy : public Strategy {
   void on_gradient(Member& member);
   void check_all_used();
   void finish_backward(bool reduce);
+  void reduce_late_gradients();
 
   int stage_ = 0;
   std::deque<ShardedParameters>
@@ -59,6 +64,7 @@ class ZeroStrategy : public Strategy {
   size_t next_bucket_ = 0;
   bool in_backward_ = false;
   std::optional<GatheredLayers> layers_;
+  std::optional<PlaceholderWatch> watch_;  ///< Of the layers' parameters.
   Originals originals_;
   std::optional<ShardedOptimizers> optimizers_;
   CallSite site_;

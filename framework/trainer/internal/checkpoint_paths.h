@@ -3,18 +3,18 @@
 
 #include <filesystem>
 
-#include "lockstep/framework/trainer/internal/running_job.h"
+#include "lockstep/framework/trainer/internal/call.h"
 
 namespace lockstep::internal {
 
 /// For the job's current step.
-std::filesystem::path hpc_snapshot_path(const RunningJob& job);
+std::filesystem::path hpc_snapshot_path(const Call& job);
+bool is_hpc_snapshot(const std::filesystem::path& path);
 
 /// Empty if `fit` starts afresh.
-std::filesystem::path checkpoint_to_resume(RunningJob& job, const std::filesystem::path& ckpt_path);
+std::filesystem::path checkpoint_to_resume(Call& job, const std::filesystem::path& ckpt_path);
 
-/// Resolves "best" and "last". Throws MisconfigurationError if there is no such checkpoint.
-std::filesystem::path checkpoint_to_evaluate(RunningJob& job,
-                                             const std::filesystem::path& ckpt_path);
+/// Resolves "best", "last" and "hpc". Throws MisconfigurationError if there is no such checkpoint.
+std::filesystem::path checkpoint_to_evaluate(Call& job, const std::filesystem::path& ckpt_path);
 
 }  // namespace lockstep::internal

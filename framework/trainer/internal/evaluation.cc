@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "lockstep/framework/checkpoint/internal/file.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/trainer/internal/settings.h"
 
@@ -12,10 +13,10 @@ namespace {
 /// Evaluation mode for a scope, after which each layer is as it was: a frozen one stays frozen.
 class ScopedEvaluation {
  public:
-  ScopedEvaluation(RunningJob& job, Phase phase)
+  ScopedEvaluation(Call& job, Phase phase)
       : job_(job),
-        loop_(std::exchange(job.loop, {.phase = phase})),
-        context_(std::exchange(job.log_book.context, {.evaluating = true})) {
+        loop_(std::exchange(job.loop(), {.phase = phase})),
+        context_(std::exchange(job.logs().context, {.evaluating = true})) {
     modes_.emplace_back(&job.module(), job.module().is_training());
     for (const auto& layer : job.module().modules(/*include_self=*/false)) {
       modes_.emplace_back(layer.get(), layer->is_training());
@@ -26,13 +27,13 @@ class ScopedEvaluation {
   ScopedEvaluation& operator=(const ScopedEvaluation&) = delete;
   ~ScopedEvaluation() {
     for (const auto& [layer, training] : modes_) layer->train(training);
-    job_.loop = loop_;
-    job_.log_book.context = context_;
+    job_.loop() = loop_;
+    job_.logs().context = context_;
   }
 
  private:
-  RunningJob& job_;
-  RunningJob::Loop loop_;
+  Call& job_;
+  Call::Loop loop_;
   LogContext context_;
   std::vector<std::pair<torch::nn::Module*, bool>> modes_;
   at::NoGradGuard no_grad_;
@@ -58,8 +59,8 @@ constexpr EvaluationHooks kTest{&Hooks::on_test_start,       &Hooks::on_test_epo
                                 &Hooks::on_test_batch_end,   &Hooks::on_test_epoch_end,
                                 &Hooks::on_test_end};
 
-std::optional<int64_t> batch_limit(const RunningJob& job, std::optional<int64_t> total) {
-  const TrainerOptions& options = job.options;
+std::optional<int64_t> batch_limit(const Call& job, std::optional<int64_t> total) {
+  const TrainerOptions& options = job.options();
   if (job.phase() == Phase::kTest) {
     return batches_in(options.limit_test_batches, total, "limit_test_batches");
   }
@@ -73,16 +74,16 @@ std::optional<int64_t> batch_limit(const RunningJob& job, std::optional<int64_t>
 
 using Visit = std::function<void(const Batch&, int64_t index, std::span<const int64_t> samples)>;
 
-void for_each_batch(RunningJob& job, const DataLoaders& loaders, const Visit& visit) {
+void for_each_batch(Call& job, const DataLoaders& loaders, const Visit& visit) {
   const Communicator& ranks = job.data_communicator();
-  job.strategy->begin_evaluation();
+  job.strategy().begin_evaluation();
   for (int i = 0; i < std::ssize(loaders); ++i) {
     Batches batches = loaders[i].open({ranks.rank(), ranks.world_size(), job.current_epoch()},
                                       Reading::kEvaluation);
     const std::optional<int64_t> limit = batch_limit(job, batches.remaining());
-    job.loop.dataloader_index = i;
-    job.loop.num_batches = limit;
-    if (loaders.size() > 1) job.log_book.context.key_suffix = fmt::format("/dataloader_idx_{}", i);
+    job.loop().dataloader_index = i;
+    job.loop().num_batches = limit;
+    if (loaders.size() > 1) job.logs().context.key_suffix = fmt::format("/dataloader_idx_{}", i);
     Observer& observer = current_host().observer();
     const bool observed = job.stage() == Stage::kFit && job.phase() == Phase::kValidate;
     if (observed) observer.on_pass_start(batches.pass());
@@ -94,13 +95,13 @@ void for_each_batch(RunningJob& job, const DataLoaders& loaders, const Visit& vi
     }
     if (observed) observer.on_pass_end(/*training=*/false, batches.remaining() == 0);
   }
-  job.log_book.context.key_suffix.clear();
-  job.strategy->end_evaluation();
+  job.logs().context.key_suffix.clear();
+  job.strategy().end_evaluation();
 }
 
-Batch run_step(RunningJob& job, const Batch& batch, const Strategy::Step& step) {
-  const ScopedAutocast autocast(job.device().type(), job.precision->autocast_dtype());
-  return job.strategy->evaluation_step(step, batch);
+Batch run_step(Call& job, const Batch& batch, const Strategy::Step& step) {
+  const ScopedAutocast autocast(job.device().type(), job.precision().autocast_dtype());
+  return job.strategy().evaluation_step(step, batch);
 }
 
 /// One rank's predictions for one loader.
@@ -123,20 +124,22 @@ struct Predictions {
 
   Batch gather(const Communicator& ranks) const {
     State own;
-    State tensors;
-    if (!outputs.empty()) {
-      for (const auto& [name, tensor] : concatenate(outputs)) tensors.set(name, tensor);
-    }
-    own.set("outputs", tensors);
+    own.set("outputs", outputs.empty() ? State() : state_of(concatenate(outputs)));
     own.set("samples", at::tensor(samples, at::kLong));
+    constexpr std::string_view kPurpose = "predictions";
+    const std::vector<c10::IValue> each = ranks.gather_values(own.value(), 0, kPurpose);
+    State all;
+    on_rank_zero(ranks, kPurpose, {}, [&] { all = state_of(in_order(each)); });
+    return batch_of(State(ranks.broadcast_value(all.value(), 0, kPurpose)));
+  }
 
+  static Batch in_order(const std::vector<c10::IValue>& of_each_rank) {
     std::vector<Batch> parts;
     std::vector<at::Tensor> indices;
-    for (const c10::IValue& value : ranks.all_gather_values(own.value(), "predictions")) {
+    for (const c10::IValue& value : of_each_rank) {
       const auto part = State(value).get<State>("outputs");
       if (part.keys().empty()) continue;
-      Batch& rows = parts.emplace_back();
-      for (const std::string& name : part.keys()) rows.set(name, part.get<at::Tensor>(name));
+      parts.push_back(batch_of(part));
       indices.push_back(State(value).get<at::Tensor>("samples"));
     }
     if (parts.empty()) return {};
@@ -149,55 +152,60 @@ struct Predictions {
 
 }  // namespace
 
-LoggedValues evaluate(RunningJob& job, const DataLoaders& loaders, Phase phase) {
+Batch batch_of(const State& tensors) {
+  Batch batch;
+  for (const std::string& name : tensors.keys()) batch.set(name, tensors.get<at::Tensor>(name));
+  return batch;
+}
+
+LoggedValues evaluate(Call& job, const DataLoaders& loaders, Phase phase) {
   const EvaluationHooks& hooks = phase == Phase::kTest ? kTest : kValidation;
   const ScopedEvaluation scope(job, phase);
-  job.call(hooks.start);
-  job.call(hooks.epoch_start);
+  job.notify(hooks.start);
+  job.notify(hooks.epoch_start);
   for_each_batch(job, loaders, [&](const Batch& batch, int64_t index, auto /*samples*/) {
-    job.call(hooks.batch_start, batch, index);
+    job.notify(hooks.batch_start, batch, index);
     run_step(job, batch, [&](Module& module, const Batch& part) {
       (module.*hooks.step)(part, index);
       return Batch();
     });
-    job.call(hooks.batch_end, batch, index);
+    job.notify(hooks.batch_end, batch, index);
   });
 
   // Before the hooks, so that they can read the epoch's values, and again for what they log.
-  LoggedValues values = job.log_book.finish_epoch(job.module(), job.data_communicator());
-  job.call(hooks.epoch_end);
-  for (const auto& [key, value] :
-       job.log_book.finish_epoch(job.module(), job.data_communicator())) {
+  LoggedValues values = job.logs().finish_epoch(job.module(), job.data_communicator());
+  job.notify(hooks.epoch_end);
+  for (const auto& [key, value] : job.logs().finish_epoch(job.module(), job.data_communicator())) {
     values[key] = value;
   }
-  job.log_book.metrics.reset(job.module(), /*evaluating=*/true);
+  job.logs().metrics.reset(job.module(), /*evaluating=*/true);
   if (phase == Phase::kValidate && job.stage() == Stage::kFit) {
-    ++job.position.validations;
-    job.position.validation_due = false;
+    ++job.state().position.validations;
+    job.state().position.validation_due = false;
   }
-  if (phase != Phase::kSanityCheck) job.write_logs(/*per_step=*/false);
-  job.call_without_logs(hooks.end);
+  if (phase != Phase::kSanityCheck) job.write_logs(/*per_step=*/false, job.current_epoch());
+  job.notify_without_logs(hooks.end);
   return values;
 }
 
-std::vector<Batch> predict(RunningJob& job, const DataLoaders& loaders) {
+std::vector<Batch> predict(Call& job, const DataLoaders& loaders) {
   const ScopedEvaluation scope(job, Phase::kPredict);
-  job.call(&Hooks::on_predict_start);
-  job.call(&Hooks::on_predict_epoch_start);
+  job.notify(&Hooks::on_predict_start);
+  job.notify(&Hooks::on_predict_epoch_start);
   std::vector<Predictions> own(loaders.size());
   for_each_batch(job, loaders, [&](const Batch& batch, int64_t index, auto samples) {
-    job.call(&Hooks::on_predict_batch_start, batch, index);
+    job.notify(&Hooks::on_predict_batch_start, batch, index);
     const Batch outputs = run_step(job, batch, [&](Module& module, const Batch& part) {
       return module.predict_step(part, index);
     });
     own[job.dataloader_index()].add(outputs, batch.size(), samples);
-    job.call(&Hooks::on_predict_batch_end, outputs, batch, index);
+    job.notify(&Hooks::on_predict_batch_end, outputs, batch, index);
   });
-  job.call(&Hooks::on_predict_epoch_end);
+  job.notify(&Hooks::on_predict_epoch_end);
   std::vector<Batch> results;
   results.reserve(own.size());
   for (const Predictions& each : own) results.push_back(each.gather(job.data_communicator()));
-  job.call(&Hooks::on_predict_end);
+  job.notify(&Hooks::on_predict_end);
   return results;
 }
 

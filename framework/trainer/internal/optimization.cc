@@ -1,114 +1,208 @@
 #include "lockstep/framework/trainer/internal/optimization.h"
 
+#include <set>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <torch/optim/sgd.h>
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/module/monitor.h"
+#include "lockstep/framework/strategies/internal/lone_sample.h"
 #include "lockstep/framework/strategies/sync_batch_norm.h"
 
 namespace lockstep::internal {
 namespace {
 
-at::Tensor training_step(RunningJob& job, const Batch& batch) {
-  const ScopedAutocast autocast(job.device().type(), job.precision->autocast_dtype());
-  std::optional<ScopedSyncBatchNorm> synced;
-  if (job.options.sync_batchnorm) synced.emplace(job.data_communicator());
-  return job.strategy->training_step(batch, job.position.batch);
-}
-
-void zero_gradients(RunningJob& job) {
-  for (const OptimizerPtr& optimizer : job.configured.optimizers()) {
-    job.call(&Hooks::on_before_zero_grad, *optimizer);
-    optimizer->zero_grad();
-  }
-}
-
-void finish_step(RunningJob& job) {
-  for (const OptimizerPtr& optimizer : job.configured.optimizers()) step_optimizer(job, *optimizer);
-  job.precision->update_scale();
-  count_step(job);
-  step_schedulers(job, Interval::kStep, /*on_plateau=*/false);
-  step_schedulers(job, Interval::kStep, /*on_plateau=*/true);
-}
-
-void clip(RunningJob& job, const torch::optim::Optimizer& optimizer) {
-  const double limit = job.options.gradient_clip_val;
-  if (job.options.gradient_clip_algorithm == ClipAlgorithm::kValue) {
-    clip_gradient_values(parameters_of(optimizer), limit);
-  } else {
-    clip_gradient_norm(parameters_of(optimizer), job.strategy->gradient_norm(optimizer), limit);
-  }
+/// The optimizer's parameters that are not yet among those `seen`, which they then are.
+std::vector<at::Tensor> unseen(const torch::optim::Optimizer& optimizer,
+                               std::set<const void*>& seen) {
+  std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  std::erase_if(parameters, [&](const at::Tensor& each) {
+    return !seen.insert(each.unsafeGetTensorImpl()).second;
+  });
+  return parameters;
 }
 
 }  // namespace
 
-at::Tensor optimize(RunningJob& job, const Batch& batch, PlaceInStep place, CallSite site) {
-  const int64_t step = job.global_step();
-  const at::Tensor loss = training_step(job, batch);
-  if (!job.module().automatic_optimization) {
-    if (job.global_step() != step) job.precision->update_scale();
-  } else {
-    if (place.first) zero_gradients(job);
-    if (!job.configured.optimizers().empty()) {
-      const int64_t batches = job.options.accumulate_grad_batches;
-      backward(job, loss.defined() && batches > 1 ? loss / batches : loss, {.reduce = place.last},
-               site);
+Optimization::Optimization(Call& job, StopVote& vote)
+    : job_(job), vote_(vote), gradient_watch_(job) {
+  job.set_optimization(this);
+}
+
+void Optimization::begin_step(CallSite site) {
+  if (job_.module().automatic_optimization) step_start_.emplace(job_);
+  job_.strategy().begin_step(site);
+}
+
+void Optimization::between_steps(const std::function<void()>& action) {
+  if (!step_start_) return action();
+  step_start_->swap(job_);
+  const auto back = c10::make_scope_exit([this] { step_start_->swap(job_); });
+  action();
+}
+
+void Optimization::watching_gradients(const std::function<void()>& hook) {
+  gradient_watch_.begin();
+  hook();
+  gradient_watch_.end();
+}
+
+at::Tensor Optimization::training_step(const Batch& batch) {
+  const ScopedAutocast autocast(job_.device().type(), job_.precision().autocast_dtype());
+  std::optional<ScopedSyncBatchNorm> synced;
+  std::optional<ScopedLoneSample> lone_sample;
+  if (job_.options().sync_batchnorm) {
+    synced.emplace(job_.data_communicator());
+    if (batch.size() == 1 && job_.data_communicator().world_size() > 1) {
+      lone_sample.emplace(job_.module());
     }
-    if (place.last) finish_step(job);
   }
+  return job_.strategy().training_step(batch, job_.progress().batch);
+}
+
+at::Tensor Optimization::run_batch(const Batch& batch, PlaceInStep place, CallSite site) {
+  const int64_t step = job_.global_step();
+  const at::Tensor loss = training_step(batch);
+  if (!job_.module().automatic_optimization) {
+    if (job_.global_step() != step) job_.precision().update_scale();
+  } else {
+    if (place.first) zero_gradients();
+    if (!job_.optimizers().optimizers().empty()) {
+      const int64_t batches = job_.options().accumulate_grad_batches;
+      backward(loss.defined() && batches > 1 ? loss / batches : loss, {.reduce = place.last}, site);
+    }
+    if (place.last) finish_step();
+  }
+  gradient_watch_.end();
   return loss.defined() ? loss.detach() : loss;
 }
 
-void shadow(RunningJob& job, PlaceInStep place, CallSite site) {
-  if (place.first) zero_gradients(job);
-  if (place.last) job.vote->post();
-  if (!job.configured.optimizers().empty()) job.strategy->shadow_batch(place.last, site);
-  if (place.last) finish_step(job);
+void Optimization::sit_out(PlaceInStep place, CallSite site) {
+  if (place.first) zero_gradients();
+  if (place.last) vote_.post();
+  accumulating_ = !place.last;
+  unscaled_.clear();
+  if (!job_.optimizers().optimizers().empty()) job_.strategy().shadow_batch(place.last, site);
+  if (place.last) finish_step();
 }
 
-void backward(RunningJob& job, const at::Tensor& loss, const BackwardOptions& options,
-              CallSite site) {
-  if (job.phase() != Phase::kTrain) throw Error("A backward pass belongs in training_step.");
+void Optimization::zero_gradients() {
+  for (const OptimizerPtr& optimizer : job_.optimizers().optimizers()) {
+    job_.notify(&Hooks::on_before_zero_grad, *optimizer);
+    optimizer->zero_grad();
+  }
+}
+
+void Optimization::backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site) {
   if (loss.defined() && loss.numel() != 1) {
     throw Error(fmt::format("The loss must be one number, but has shape {}.", loss.sizes().vec()));
   }
-  const ScopedAutocast full_precision(job.device().type(), std::nullopt);
-  const at::Tensor scaled = loss.defined() ? job.precision->scale_loss(loss) : loss;
-  if (loss.defined()) job.call(&Hooks::on_before_backward, scaled);
+  gradient_watch_.end();
+  const ScopedAutocast full_precision(job_.device().type(), std::nullopt);
+  const at::Tensor scaled = loss.defined() ? job_.precision().scale_loss(loss) : loss;
+  if (loss.defined()) job_.notify(&Hooks::on_before_backward, scaled);
   if (loss.defined()) current_host().observer().on_loss(loss);
-  if (options.reduce) job.vote->post();
-  job.strategy->backward(scaled, options, site);
-  if (loss.defined()) job.call(&Hooks::on_after_backward);
+  if (options.reduce) vote_.post();
+  accumulating_ = !options.reduce;
+  unscaled_.clear();
+  job_.strategy().backward(scaled, options, site);
+  gradient_watch_.begin();  // A manual step goes on from here, too.
+  if (loss.defined()) job_.notify(&Hooks::on_after_backward);
 }
 
-void step_optimizer(RunningJob& job, torch::optim::Optimizer& optimizer) {
-  const ScopedAutocast full_precision(job.device().type(), std::nullopt);
-  if (!job.precision->unscale_gradients(parameters_of(optimizer), job.communicator())) return;
-  job.call(&Hooks::on_before_optimizer_step, optimizer);
-  if (job.options.gradient_clip_val > 0) clip(job, optimizer);
-  job.strategy->optimizer_step(optimizer);
+// Optimizers may share parameters, whose gradients are unscaled once.
+bool Optimization::unscale(const torch::optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  bool finite = true;
+  for (const auto& [earlier, was_finite] : unscaled_) {
+    std::set<const void*> done;
+    unseen(*earlier, done);
+    const size_t shared = std::erase_if(parameters, [&](const at::Tensor& each) {
+      return done.contains(each.unsafeGetTensorImpl());
+    });
+    finite &= was_finite || shared == 0;
+  }
+  finite &= job_.precision().unscale_gradients(parameters, job_.communicator());
+  unscaled_.emplace_back(&optimizer, finite);
+  return finite;
 }
 
-void count_step(RunningJob& job) {
+void Optimization::step_optimizer(torch::optim::Optimizer& optimizer) {
+  gradient_watch_.end();
+  const ScopedAutocast full_precision(job_.device().type(), std::nullopt);
+  if (!unscale(optimizer)) return;
+  watching_gradients([&] { job_.notify(&Hooks::on_before_optimizer_step, optimizer); });
+  if (const double limit = job_.options().gradient_clip_val; limit > 0) {
+    if (job_.options().gradient_clip_algorithm == ClipAlgorithm::kValue) {
+      clip_gradient_values(parameters_of(optimizer), limit);
+    } else {
+      clip_gradient_norm(parameters_of(optimizer), job_.strategy().gradient_norm(optimizer), limit);
+    }
+  }
+  job_.strategy().optimizer_step(optimizer);
+}
+
+void Optimization::manual_step(torch::optim::Optimizer& optimizer) {
+  step_optimizer(optimizer);
+  count_step();
+}
+
+void Optimization::finish_step() {
+  for (const OptimizerPtr& optimizer : job_.optimizers().optimizers()) step_optimizer(*optimizer);
+  job_.precision().update_scale();
+  count_step();
+  step_schedulers(Interval::kStep, /*on_plateau=*/false);
+  step_schedulers(Interval::kStep, /*on_plateau=*/true);
+}
+
+void Optimization::count_step() {
   Observer& observer = current_host().observer();
-  observer.on_global_step(++job.position.global_step);
-  const int replicas = job.data_communicator().world_size();
-  const int groups = job.communicator().world_size() / replicas;
-  observer.on_optimizer_step(job.module(), {job.communicator().rank() % groups, replicas});
+  observer.on_global_step(++job_.state().position.global_step);
+  observer.on_optimizer_step(job_.module(), job_.strategy().replicas());
 }
 
-void step_schedulers(RunningJob& job, Interval interval, bool on_plateau) {
-  if (!job.module().automatic_optimization) return;
-  const int64_t count = interval == Interval::kStep ? job.global_step() : job.current_epoch() + 1;
-  for (const auto& [scheduler, options] : job.configured.schedulers()) {
+at::Tensor Optimization::gradient_norm() {
+  if (accumulating_) {
+    throw Error(
+        "gradient_norm is unknown while gradients accumulate, since the ranks have not added up "
+        "theirs yet. Call it in on_before_optimizer_step.");
+  }
+  const bool watching = gradient_watch_.end();
+  std::set<const void*> seen;
+  const auto squares_of = [&](const torch::optim::Optimizer& optimizer) {
+    const torch::optim::SGD each_once(unseen(optimizer, seen), /*lr=*/0);
+    return job_.strategy().gradient_norm(each_once).square().to(job_.device());
+  };
+  at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(job_.device()));
+  const at::Tensor scale = job_.precision().scale_loss(at::ones_like(squares));
+  for (const auto& [optimizer, finite] : unscaled_) squares += squares_of(*optimizer);
+  for (const OptimizerPtr& optimizer : job_.optimizers().optimizers()) {
+    if (std::ranges::any_of(unscaled_, [&](auto& each) { return each.first == optimizer.get(); })) {
+      continue;
+    }
+    squares += squares_of(*optimizer) / scale.square();
+  }
+  if (watching) gradient_watch_.begin();
+  return squares.sqrt();
+}
+
+void Optimization::step_schedulers(Interval interval, bool on_plateau) {
+  if (!job_.module().automatic_optimization) return;
+  const bool by_step = interval == Interval::kStep;
+  const int64_t count = by_step ? job_.global_step() : job_.current_epoch() + 1;
+  for (const auto& [scheduler, options] : job_.optimizers().schedulers()) {
     if (options.interval != interval || options.reduce_on_plateau != on_plateau ||
         count % options.frequency != 0) {
       continue;
     }
+    // A step that an overflow has skipped uses up no rate.
+    const decltype(unscaled_)::value_type skipped(scheduler->optimizer().get(), false);
+    if (by_step && std::ranges::count(unscaled_, skipped) > 0) continue;
     if (!on_plateau) {
       scheduler->step();
-    } else if (const std::optional<double> value = Monitor(options.monitor).latest(job)) {
+    } else if (const std::optional<double> value = Monitor(options.monitor).latest(job_)) {
       scheduler->step(*value);
     }
   }

@@ -1,7 +1,11 @@
-// One training batch: the step, its backward pass, and the optimizers and schedulers.
+// The optimizer steps of one fit: each batch's step and backward pass, and then the optimizers and
+// schedulers.
 #pragma once
 
-#include "lockstep/framework/trainer/internal/running_job.h"
+#include "lockstep/framework/trainer/internal/call.h"
+#include "lockstep/framework/trainer/internal/gradient_watch.h"
+#include "lockstep/framework/trainer/internal/step_start.h"
+#include "lockstep/framework/trainer/internal/stop_vote.h"
 
 namespace lockstep::internal {
 
@@ -11,20 +15,51 @@ struct PlaceInStep {
   bool last = true;
 };
 
-/// Returns the loss, detached.
-at::Tensor optimize(RunningJob& job, const Batch& batch, PlaceInStep place, CallSite site);
+class Optimization {
+ public:
+  /// Once the strategy has wrapped the module. It is the job's until it ends.
+  Optimization(Call& job, StopVote& vote);
+  Optimization(const Optimization&) = delete;
+  Optimization& operator=(const Optimization&) = delete;
+  ~Optimization() { job_.set_optimization(nullptr); }
 
-/// What a rank without a batch does in place of optimize().
-void shadow(RunningJob& job, PlaceInStep place, CallSite site);
+  void begin_step(CallSite site);
+  /// Returns the loss, detached.
+  at::Tensor run_batch(const Batch& batch, PlaceInStep place, CallSite site);
+  /// What a rank without a batch does instead.
+  void sit_out(PlaceInStep place, CallSite site);
+  /// Once the step's last batch has been counted.
+  void end_step() { step_start_.reset(); }
+  /// Runs a hook that may look at the gradients.
+  void watching_gradients(const std::function<void()>& hook);
 
-/// Steps those that have this interval and are due, either the plain ones or those on a plateau.
-void step_schedulers(RunningJob& job, Interval interval, bool on_plateau);
+  /// Steps those that have this interval and are due, either the plain ones or those on a plateau.
+  void step_schedulers(Interval interval, bool on_plateau);
 
-// The parts that manual optimization calls one by one.
+  /// Runs `action` with the job as it was before the step that is under way, if one is.
+  void between_steps(const std::function<void()>& action);
 
-void backward(RunningJob& job, const at::Tensor& loss, const BackwardOptions& options,
-              CallSite site);
-void step_optimizer(RunningJob& job, torch::optim::Optimizer& optimizer);
-void count_step(RunningJob& job);
+  // For the job's own methods.
+
+  void backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site);
+  void manual_step(torch::optim::Optimizer& optimizer);
+  at::Tensor gradient_norm();
+
+ private:
+  at::Tensor training_step(const Batch& batch);
+  void zero_gradients();
+  bool unscale(const torch::optim::Optimizer& optimizer);
+  void step_optimizer(torch::optim::Optimizer& optimizer);
+  void count_step();
+  void finish_step();
+
+  Call& job_;
+  StopVote& vote_;
+  GradientWatch gradient_watch_;
+  std::optional<StepStart> step_start_;
+  bool accumulating_ = false;  ///< The last backward pass was not reduced.
+  /// The optimizers whose gradients have been unscaled since then, and whether those were finite.
+  std::vector<std::pair<const torch::optim::Optimizer*, bool>> unscaled_;
+};
 
 }  // namespace lockstep::internal

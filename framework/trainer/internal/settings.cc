@@ -139,6 +139,11 @@ std::optional<int64_t> batches_in(const BatchCount& count, std::optional<int64_t
   return std::min(std::max<int64_t>(batches, 1), *total);
 }
 
+bool minimum_reached(const TrainerOptions& options, const Progress& position) {
+  return position.epoch + (position.epoch_finished ? 1 : 0) >= options.min_epochs &&
+         position.global_step >= options.min_steps;
+}
+
 bool is_zero(const BatchCount& count) {
   return std::visit([](auto number) { return number == 0; }, count.value);
 }

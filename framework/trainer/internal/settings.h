@@ -18,6 +18,9 @@ std::optional<int64_t> batches_in(const BatchCount& count, std::optional<int64_t
 
 bool is_zero(const BatchCount& count);
 
+/// Whether min_epochs and min_steps allow a stop.
+bool minimum_reached(const TrainerOptions& options, const Progress& position);
+
 template <typename T>
 std::vector<std::shared_ptr<T>> callbacks_of_type(const TrainerOptions& options) {
   std::vector<std::shared_ptr<T>> found;

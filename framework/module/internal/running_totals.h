@@ -14,27 +14,27 @@
 namespace lockstep::internal {
 
 /// How the values of one key are combined and shown.
-struct Treatment {
+struct KeySettings {
   LogReduction reduction = LogReduction::kMean;
   bool synced = true;
   bool prog_bar = false;
   bool logger = true;
   bool also_per_step = false;
 
-  bool operator==(const Treatment&) const = default;
+  bool operator==(const KeySettings&) const = default;
 };
 
-class Tally {
+class RunningTotals {
  public:
   struct Result {
     std::string key;
     double value = 0;
-    Treatment treatment;
+    KeySettings settings;
   };
 
   /// `value` is a float64 scalar that nothing else changes.
   void add(const std::string& key, const at::Tensor& value, double weight,
-           const Treatment& treatment);
+           const KeySettings& settings);
 
   /// Every rank must call it. Ranks may have logged different keys, or none.
   std::vector<Result> reduce(const Communicator& ranks) const;
@@ -45,7 +45,7 @@ class Tally {
   void move_to_cpu();
 
   struct Entry {
-    Treatment treatment;
+    KeySettings settings;
     at::Tensor total;
     double weight = 0;
   };
@@ -53,7 +53,7 @@ class Tally {
 
  private:
   void merge(const std::string& key, Entry entry);
-  std::map<std::string, Treatment> synced_keys_of_all(const Communicator& ranks) const;
+  std::map<std::string, KeySettings> synced_keys_of_all(const Communicator& ranks) const;
 
   std::map<std::string, Entry> entries_;
 };

@@ -1,0 +1,88 @@
+#include "lockstep/framework/strategies/internal/operator_watch.h"
+
+#include <algorithm>
+
+#include <ATen/core/function_schema.h>
+
+namespace lockstep::internal {
+namespace {
+
+thread_local std::vector<OperatorWatch*> thread_watches;
+thread_local at::CallbackHandle thread_callback = 0;
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+// An operator that is made of others is judged by those, which the dispatcher reports as well.
+bool needs_values(const c10::FunctionSchema& schema) {
+  const std::string& name = schema.name();
+  if (name == "aten::_local_scalar_dense" || name == "aten::equal") return true;
+  if (name.ends_with("_like") || name.ends_with("_as") || name.starts_with("aten::new_") ||
+      name == "aten::detach_" || name == "aten::requires_grad_") {
+    return false;
+  }
+  return std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
+    const bool view = result.alias_info() != nullptr && !is_written(result);
+    return !view && result.type()->kind() == c10::TypeKind::TensorType;
+  });
+}
+
+}  // namespace
+
+OperatorWatch::OperatorWatch(OnUse on_use, std::function<void()> on_collective)
+    : on_use_(std::move(on_use)), on_collective_(std::move(on_collective)) {
+  if (thread_watches.empty()) {
+    thread_callback = at::addThreadLocalCallback(at::RecordFunctionCallback(&on_operator)
+                                                     .needsInputs(true)
+                                                     .scopes({at::RecordScope::FUNCTION}));
+  }
+  thread_watches.push_back(this);
+}
+
+OperatorWatch::~OperatorWatch() {
+  std::erase(thread_watches, this);
+  if (thread_watches.empty()) at::removeCallback(thread_callback);
+}
+
+void OperatorWatch::add(std::string name, const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return;
+  watched_.try_emplace(tensor.storage().unsafeGetStorageImpl(), std::move(name), tensor.storage());
+}
+
+std::unique_ptr<at::ObserverContext> OperatorWatch::on_operator(const at::RecordFunction& call) {
+  for (const OperatorWatch* watch : thread_watches) watch->look_at(call);
+  return nullptr;
+}
+
+const std::string* OperatorWatch::name_in(const c10::IValue& argument) const {
+  if (argument.isTensorList()) {
+    for (const c10::IValue& item : argument.toListRef()) {
+      if (const std::string* name = name_in(item)) return name;
+    }
+  }
+  if (!argument.isTensor() || !argument.toTensor().has_storage()) return nullptr;
+  const auto found = watched_.find(argument.toTensor().storage().unsafeGetStorageImpl());
+  return found == watched_.end() ? nullptr : &found->second.first;
+}
+
+void OperatorWatch::look_at(const at::RecordFunction& call) const {
+  if (on_collective_ && std::string_view(call.name()).starts_with("c10d::")) {
+    return on_collective_();
+  }
+  const auto inputs = call.inputs();
+  const auto first =
+      std::ranges::find_if(inputs, [&](const auto& each) { return name_in(each) != nullptr; });
+  if (first == inputs.end()) return;
+  const std::optional<c10::FunctionSchema> schema = call.operator_schema();
+  if (!schema || !needs_values(*schema)) return;
+  Use use = Use::kRead;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (name_in(inputs[i]) != nullptr && is_written(schema->arguments()[i])) {
+      use = Use::kChangeInPlace;
+    }
+  }
+  on_use_(*name_in(*first), use);
+}
+
+}  // namespace lockstep::internal

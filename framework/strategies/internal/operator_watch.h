@@ -1,0 +1,39 @@
+// Notices the operators that a thread runs on chosen memory. A user's code holds plain tensors, so
+// only the dispatcher can tell that it has used one whose values are on other ranks.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <unordered_map>
+
+#include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
+
+namespace lockstep::internal {
+
+/// It must end on the thread on which it began, and its listeners must not throw.
+class OperatorWatch {
+ public:
+  /// Making a view, or asking for a shape, is neither.
+  enum class Use { kRead, kChangeInPlace };
+  using OnUse = std::function<void(const std::string& name, Use use)>;
+
+  explicit OperatorWatch(OnUse on_use, std::function<void()> on_collective = {});
+  OperatorWatch(const OperatorWatch&) = delete;
+  OperatorWatch& operator=(const OperatorWatch&) = delete;
+  ~OperatorWatch();
+
+  /// Watches all of the tensor's storage, and keeps it alive.
+  void add(std::string name, const at::Tensor& tensor);
+
+ private:
+  static std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call);
+  const std::string* name_in(const c10::IValue& argument) const;
+  void look_at(const at::RecordFunction& call) const;
+
+  OnUse on_use_;
+  std::function<void()> on_collective_;
+  std::unordered_map<const void*, std::pair<std::string, c10::Storage>> watched_;
+};
+
+}  // namespace lockstep::internal

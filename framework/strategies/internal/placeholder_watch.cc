@@ -1,0 +1,57 @@
+#include "lockstep/framework/strategies/internal/placeholder_watch.h"
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/host.h"
+
+namespace lockstep::internal {
+
+PlaceholderWatch::PlaceholderWatch(std::string cause)
+    : cause_(std::move(cause)), watch_([this](const std::string& name, auto /*use*/) {
+        if (used_.empty()) used_ = name;
+      }) {}
+
+template <typename Result>
+Result PlaceholderWatch::run(const std::function<Result()>& step) {
+  warn();
+  try {
+    return step();
+  } catch (const c10::Error&) {
+    refuse_if_used();  // An operator has choked on the NaN, or on the placeholder's strides.
+    throw;
+  }
+}
+
+at::Tensor PlaceholderWatch::training_step(const std::function<at::Tensor()>& step) {
+  return run(step);
+}
+
+Batch PlaceholderWatch::evaluation_step(const std::function<Batch()>& step) {
+  Batch outputs = run(step);
+  refuse_if_used();
+  return outputs;
+}
+
+void PlaceholderWatch::check(const at::Tensor& loss) {
+  if (!used_.empty() && loss.defined() && loss.detach().isnan().item<bool>()) refuse_if_used();
+  warn();
+}
+
+void PlaceholderWatch::refuse_if_used() const {
+  if (used_.empty()) return;
+  throw MisconfigurationError(
+      fmt::format("The step uses {} outside the Sequential's forward pass, but {}", used_, cause_));
+}
+
+void PlaceholderWatch::warn() {
+  const std::string name = std::exchange(used_, {});
+  if (name.empty() || std::exchange(warned_, true)) return;
+  current_host().warn(
+      {"parameter_elsewhere",
+       fmt::format("{} reads as NaN, and what is written to it is lost. It is used outside the "
+                   "Sequential's forward pass, but {}",
+                   name, cause_)});
+}
+
+}  // namespace lockstep::internal
