@@ -117,6 +117,8 @@ if(LOCKSTEP_HARNESS)
   # Virtual GPUs and the GoogleTest listeners register themselves, and nothing need name them.
   lockstep_library(testing INTERFACE)
   target_link_libraries(lockstep_testing INTERFACE "$<LINK_LIBRARY:WHOLE_ARCHIVE,Lockstep::harness>")
+  # The harness reads the file and line of a plain c10d call from the stack.
+  target_compile_options(lockstep_testing INTERFACE "$<$<NOT:$<CONFIG:Debug,RelWithDebInfo>>:-g1>")
 
   if(LOCKSTEP_COMMAND)
     find_package(CLI11 2.6 REQUIRED)
