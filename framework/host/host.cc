@@ -90,7 +90,7 @@ class RealHost final : public Host, private Observer {
   }
 
   ProcessGroupPtr init_process_group(const ProcessGroupOptions& options) override {
-    return network_.connect(options, *this);
+    return network_.connect(options, workers_.calls_made(), *this);
   }
   ProcessGroupPtr new_group(const ProcessGroupPtr& parent,
                             const SubgroupOptions& options) override {

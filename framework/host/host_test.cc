@@ -69,5 +69,17 @@ TEST(RealHost, ATimedOutCollectiveSaysWhereEachRankHadGot) {
             ContainsRegex("rank 1 reached [a-z_]+ #[0-9]+ .*step [12]"), HasSubstr("status 1")));
 }
 
+TEST(RealHost, ARankThatOutlivesTheOthersIsNotWarnedOfATimeout) {
+  EXPECT_THAT(output_of(kMishaps + "outlive ddp"),
+              AllOf(HasSubstr("status 0"), Not(HasSubstr("a collective"))));
+}
+
+TEST(RealHost, ASecondSpawnedCallOnTwoNodesWaitsForTheFirstToGiveUpItsPort) {
+  const std::string node = " " + kMishaps + "linger ddp_spawn 2>&1";
+  EXPECT_THAT(output_of("NODE_RANK=0" + node + " | sed 's/^/0: /' & NODE_RANK=1" + node +
+                        " | sed 's/^/1: /'; wait"),
+              AllOf(HasSubstr("0: predicted 8"), HasSubstr("1: predicted 8")));
+}
+
 }  // namespace
 }  // namespace lockstep

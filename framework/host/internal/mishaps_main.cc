@@ -3,12 +3,25 @@
 
 #include <csignal>
 #include <iostream>
+#include <thread>
 
+#include "lockstep/framework/host/forwarding_host.h"
 #include "lockstep/framework/lockstep.h"
 
 namespace {
 
 using namespace std::chrono_literals;
+
+// Rank 0 keeps its port for a while after each spawned call, while the other node is in the next.
+class LingeringHost : public lockstep::ForwardingHost {
+  std::string spawn(const lockstep::Spawn& spawn) override {
+    return target().spawn({spawn.workers, spawn.input, [&](const std::string& input) {
+                             std::string result = spawn.work(input);
+                             if (env("RANK") == "0") std::this_thread::sleep_for(3s);
+                             return result;
+                           }});
+  }
+};
 
 class Model : public lockstep::Module {
  public:
@@ -23,6 +36,9 @@ class Model : public lockstep::Module {
     if (index == 2 && rank == 1 && mishap_ == "stall") ::pause();
     if (index == 2 && rank == 1 && mishap_ == "kill 0") ::pause();
     return layer_(batch["inputs"]).square().mean();
+  }
+  lockstep::Batch predict_step(const lockstep::Batch& batch, int64_t /*index*/) override {
+    return layer_(batch["inputs"]);
   }
   lockstep::Optimizers configure_optimizers() override {
     return torch::optim::SGD(parameters(), 0.1);
@@ -40,15 +56,23 @@ int main(int /*count*/, char** arguments) try {
   std::cout << "began with " << at::get_num_threads() << " threads"
             << std::endl;  // NOLINT(performance-avoid-endl)
   Model model(mishap);
-  lockstep::Trainer({.accelerator = "cpu",
-                     .devices = 2,
-                     .strategy = lockstep::StrategyOptions{.name = arguments[2],
-                                                           .timeout = mishap == "stall" ? 6s : 60s},
-                     .max_steps = 4,
-                     .logger = false,
-                     .enable_checkpointing = false})
-      .fit(model, lockstep::DataLoader(lockstep::Batch{{"inputs", torch::ones({8, 2})}},
-                                       {.batch_size = 1}));
+  const bool two_nodes = mishap == "linger";
+  LingeringHost lingering;
+  const lockstep::ScopedHost scope(two_nodes ? lingering : lingering.target());
+  const auto timeout = mishap == "stall" || mishap == "outlive" ? 6s : 60s;
+  lockstep::Trainer trainer(
+      {.accelerator = "cpu",
+       .devices = 2,
+       .num_nodes = two_nodes ? 2 : 1,
+       .strategy = lockstep::StrategyOptions{.name = arguments[2], .timeout = timeout},
+       .max_steps = 4,
+       .logger = false,
+       .enable_checkpointing = false});
+  const lockstep::DataLoader data(lockstep::Batch{{"inputs", torch::ones({8, 2})}},
+                                  {.batch_size = 1});
+  trainer.fit(model, data);
+  if (two_nodes) std::cout << fmt::format("predicted {}\n", trainer.predict(model, data).size());
+  if (mishap == "outlive" && trainer.is_global_zero()) std::this_thread::sleep_for(timeout + 500ms);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

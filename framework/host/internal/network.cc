@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <thread>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -19,6 +20,9 @@
 
 namespace lockstep::internal {
 namespace {
+
+// The key under which a store says how many spawned calls its rank 0 had behind it.
+constexpr const char* kSpawnedCalls = "lockstep/spawned_calls";
 
 bool is_loopback(const std::string& address) {
   return address == "127.0.0.1" || address == "localhost";
@@ -62,6 +66,33 @@ c10::intrusive_ptr<c10d::Store> open_store(const ProcessGroupOptions& options,
                                             options.rank, options.main_address, options.main_port,
                                             error.what_without_backtrace()));
   }
+}
+
+// Nodes do not end a spawned call at the same moment, so a worker of the next call can find the
+// port still served by the rank 0 of the last. That one has had its meeting, and will soon be gone.
+bool is_left_over(c10d::Store& store, const std::string& meeting, int64_t spawned_calls) try {
+  return store.check({meeting + "/complete"}) && store.add(kSpawnedCalls, 0) < spawned_calls;
+} catch (const c10::DistNetworkError&) {
+  return true;
+}
+
+c10::intrusive_ptr<c10d::Store> open_own_store(const ProcessGroupOptions& options,
+                                               const std::string& meeting, int64_t spawned_calls,
+                                               const Machine& machine) {
+  const std::chrono::milliseconds timeout = check_and_get_timeout(options);
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  do {
+    auto store = open_store(options, timeout, machine);
+    if (spawned_calls == 0) return store;
+    if (options.rank == 0) store->set(kSpawnedCalls, std::to_string(spawned_calls));
+    if (options.rank == 0 || !is_left_over(*store, meeting, spawned_calls)) return store;
+    store.reset();
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  } while (std::chrono::steady_clock::now() < deadline);
+  throw MisconfigurationError(fmt::format(
+      "Rank {} timed out at {}:{}, where rank 0 is still in an earlier spawned call. Every node "
+      "must make the same calls.",
+      options.rank, options.main_address, options.main_port));
 }
 
 // Without this, a rank that never started shows only as a timeout deep in the backend.
@@ -133,14 +164,16 @@ void Network::explain_failure() {
   if (whereabouts_) whereabouts_->explain_failure();
 }
 
-ProcessGroupPtr Network::connect(const ProcessGroupOptions& options, const Machine& machine) {
+ProcessGroupPtr Network::connect(const ProcessGroupOptions& options, int64_t spawned_calls,
+                                 const Machine& machine) {
   const std::chrono::milliseconds timeout = check_and_get_timeout(options);
   Meeting& meeting = meetings_[{options.main_address, options.main_port}];
-  if (!meeting.store) meeting.store = open_store(options, timeout, machine);
-  meeting.store->setTimeout(timeout);
   const std::string name =
       fmt::format("lockstep/{}/{}/{}", machine.env("TORCHELASTIC_RESTART_COUNT").value_or("0"),
-                  options.main_port, meeting.groups++);
+                  options.main_port, meeting.groups);
+  if (!meeting.store) meeting.store = open_own_store(options, name, spawned_calls, machine);
+  meeting.store->setTimeout(timeout);
+  ++meeting.groups;
   auto store = c10::make_intrusive<c10d::PrefixStore>(name, meeting.store);
   meet(*store, options);
   loopback_only_ = is_loopback(options.main_address);

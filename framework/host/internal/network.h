@@ -25,7 +25,9 @@ c10::intrusive_ptr<c10d::Backend> make_backend(const std::string& name,
 
 class Network {
  public:
-  ProcessGroupPtr connect(const ProcessGroupOptions& options, const Machine& machine);
+  /// `spawned_calls` is how many of those the program has behind it.
+  ProcessGroupPtr connect(const ProcessGroupOptions& options, int64_t spawned_calls,
+                          const Machine& machine);
   ProcessGroupPtr subgroup(const ProcessGroupPtr& parent, const SubgroupOptions& options,
                            const Machine& machine);
 

@@ -33,69 +33,71 @@ class Whereabouts::WatchedGroup final : public SingleBackendGroup {
                bool is_subgroup)
       : Base(backend, std::move(store)),
         whereabouts_(std::move(whereabouts)),
-        is_subgroup_(is_subgroup) {}
+        is_subgroup_(is_subgroup),
+        is_nccl_(backend->getBackendName() == "nccl") {}
 
   Work broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    return noted("broadcast").Base::broadcast(tensors, options);
+    return noted("broadcast").watched(Base::broadcast(tensors, options));
   }
   Work allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return noted("all_reduce").Base::allreduce(tensors, options);
+    return noted("all_reduce").watched(Base::allreduce(tensors, options));
   }
   Work reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return noted("reduce").Base::reduce(tensors, options);
+    return noted("reduce").watched(Base::reduce(tensors, options));
   }
   Work allgather(Lists& out, Tensors& in, const c10d::AllgatherOptions& options) override {
-    return noted("all_gather").Base::allgather(out, in, options);
+    return noted("all_gather").watched(Base::allgather(out, in, options));
   }
   Work gather(Lists& out, Tensors& in, const c10d::GatherOptions& options) override {
-    return noted("gather").Base::gather(out, in, options);
+    return noted("gather").watched(Base::gather(out, in, options));
   }
   Work scatter(Tensors& out, Lists& in, const c10d::ScatterOptions& options) override {
-    return noted("scatter").Base::scatter(out, in, options);
+    return noted("scatter").watched(Base::scatter(out, in, options));
   }
   Work reduce_scatter(Tensors& out, Lists& in, const c10d::ReduceScatterOptions& options) override {
-    return noted("reduce_scatter").Base::reduce_scatter(out, in, options);
+    return noted("reduce_scatter").watched(Base::reduce_scatter(out, in, options));
   }
   Work alltoall(Tensors& out, Tensors& in, const c10d::AllToAllOptions& options) override {
-    return noted("all_to_all").Base::alltoall(out, in, options);
+    return noted("all_to_all").watched(Base::alltoall(out, in, options));
   }
   Work barrier(const c10d::BarrierOptions& options) override {
-    return noted("barrier").Base::barrier(options);
+    return noted("barrier").watched(Base::barrier(options));
   }
   Work send(Tensors& tensors, int to, int tag) override {
-    return noted("send", /*counts=*/false).Base::send(tensors, to, tag);
+    return noted("send", /*counts=*/false).watched(Base::send(tensors, to, tag));
   }
   Work recv(Tensors& tensors, int from, int tag) override {
-    return noted("recv", /*counts=*/false).Base::recv(tensors, from, tag);
+    return noted("recv", /*counts=*/false).watched(Base::recv(tensors, from, tag));
   }
   Work recvAnysource(Tensors& tensors, int tag) override {
-    return noted("recv", /*counts=*/false).Base::recvAnysource(tensors, tag);
+    return noted("recv", /*counts=*/false).watched(Base::recvAnysource(tensors, tag));
   }
 #if TORCH_VERSION_MINOR < 13
   Work _allgather_base(at::Tensor& out, at::Tensor& in,
                        const c10d::AllgatherOptions& options) override {
-    return noted("all_gather").Base::_allgather_base(out, in, options);
+    return noted("all_gather").watched(Base::_allgather_base(out, in, options));
   }
   Work _reduce_scatter_base(at::Tensor& out, at::Tensor& in,
                             const c10d::ReduceScatterOptions& options) override {
-    return noted("reduce_scatter").Base::_reduce_scatter_base(out, in, options);
+    return noted("reduce_scatter").watched(Base::_reduce_scatter_base(out, in, options));
   }
   Work alltoall_base(at::Tensor& out, at::Tensor& in, Sizes& out_sizes, Sizes& in_sizes,
                      const c10d::AllToAllOptions& options) override {
-    return noted("all_to_all").Base::alltoall_base(out, in, out_sizes, in_sizes, options);
+    return noted("all_to_all").watched(Base::alltoall_base(out, in, out_sizes, in_sizes, options));
   }
 #else  // The old names lead to these.
   Work all_gather_single(at::Tensor& out, at::Tensor& in,
                          const c10d::AllgatherOptions& options) override {
-    return noted("all_gather").Base::all_gather_single(out, in, options);
+    return noted("all_gather").watched(Base::all_gather_single(out, in, options));
   }
   Work reduce_scatter_single(at::Tensor& out, at::Tensor& in,
                              const c10d::ReduceScatterOptions& options) override {
-    return noted("reduce_scatter").Base::reduce_scatter_single(out, in, options);
+    return noted("reduce_scatter").watched(Base::reduce_scatter_single(out, in, options));
   }
   Work all_to_all_single(at::Tensor& out, at::Tensor& in, Sizes& out_sizes, Sizes& in_sizes,
                          const c10d::AllToAllOptions& options) override {
-    return noted("all_to_all").Base::all_to_all_single(out, in, out_sizes, in_sizes, options);
+    return noted("all_to_all")
+        .watched(Base::all_to_all_single(out, in, out_sizes, in_sizes, options));
   }
 #endif
 
@@ -104,9 +106,14 @@ class Whereabouts::WatchedGroup final : public SingleBackendGroup {
     whereabouts_->note(operation, counts ? ++sequence_ : 0, is_subgroup_);
     return *this;
   }
+  Work watched(Work work) {
+    whereabouts_->note_work(work, is_nccl_);
+    return work;
+  }
 
   std::shared_ptr<Whereabouts> whereabouts_;
   bool is_subgroup_;
+  bool is_nccl_;
   std::atomic<int64_t> sequence_ = 0;
 };
 
@@ -136,29 +143,45 @@ void Whereabouts::note(const char* operation, int64_t sequence, bool in_subgroup
   position_.since = Clock::now();
 }
 
+void Whereabouts::note_work(const c10::intrusive_ptr<c10d::Work>& work, bool of_nccl) {
+  // Holding the work would hold its tensors. Gloo holds it until it is done, but NCCL does not.
+  std::function<bool()> is_done = [weak = c10::weak_intrusive_ptr<c10d::Work>(work)] {
+    const auto alive = weak.lock();
+    return !alive || alive->isCompleted();
+  };
+  if (work && of_nccl) is_done = [result = work->getFutureResult()] { return result->completed(); };
+  const std::scoped_lock lock(mutex_);
+  forget_finished_work();
+  unfinished_.push_back(std::move(is_done));
+}
+
+void Whereabouts::forget_finished_work() {
+  while (!unfinished_.empty() && unfinished_.front()()) unfinished_.pop_front();
+}
+
 void Whereabouts::keep_watch(const std::stop_token& stop) try {
   Clock::time_point published;
-  Clock::time_point warned;
   while (!stop.stop_requested()) {
     std::unique_lock lock(mutex_);
     timer_.wait_for(lock, stop, timeout_ / 20, [] { return false; });
     const Position position = position_;
-    lock.unlock();
     const auto idle = Clock::now() - position.since;
+    forget_finished_work();
+    // At the timeout itself NCCL aborts the process, so this is the last chance to speak.
+    const bool overdue = idle > timeout_ * 9 / 10 && !unfinished_.empty() &&
+                         std::exchange(overdue_since_, position.since) != position.since;
+    lock.unlock();
     if (idle > timeout_ / 2 && std::exchange(published, position.since) != position.since) {
       publish(position);
     }
-    // At the timeout itself NCCL aborts the process, so this is the last chance to speak.
-    if (idle > timeout_ * 9 / 10 && std::exchange(warned, position.since) != position.since) {
-      print_table("is about to time out", /*only_if_apart=*/true);
-    }
+    if (overdue) print_table("is about to time out", /*only_if_apart=*/true);
   }
 } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the store has gone with rank 0.
 }
 
 void Whereabouts::explain_failure() try {
   std::unique_lock lock(mutex_);
-  if (Clock::now() - position_.since < timeout_) return;
+  if (overdue_since_ != position_.since || Clock::now() - position_.since < timeout_) return;
   lock.unlock();
   print_table("has timed out", /*only_if_apart=*/false);
 } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): likewise.

@@ -2,12 +2,15 @@
 //
 // A collective only notes its name in memory. A rank that starts none for half of the timeout
 // writes its last one to the store, from a thread of its own, so a healthy job sends nothing and a
-// rank that is stuck outside any collective still answers.
+// rank that is stuck outside any collective still answers. Only a rank whose own collective is
+// unfinished speaks of a timeout.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <deque>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -29,7 +32,8 @@ class Whereabouts : public std::enable_shared_from_this<Whereabouts> {
                         c10::intrusive_ptr<c10d::Store> store, bool is_subgroup);
   void note_step(int64_t step) { step_ = step; }
 
-  /// For a rank that is failing: prints the table if its last collective began a timeout ago.
+  /// For a rank that is failing: prints the table if it has waited in a collective until the
+  /// timeout.
   void explain_failure();
 
  private:
@@ -47,6 +51,8 @@ class Whereabouts : public std::enable_shared_from_this<Whereabouts> {
   };
 
   void note(const char* operation, int64_t sequence, bool in_subgroup);
+  void note_work(const c10::intrusive_ptr<c10d::Work>& work, bool of_nccl);
+  void forget_finished_work();
   void keep_watch(const std::stop_token& stop);
   void publish(const Position& position);
   /// Of all ranks that ask about one standstill, the first prints.
@@ -60,6 +66,9 @@ class Whereabouts : public std::enable_shared_from_this<Whereabouts> {
   std::mutex mutex_;
   std::condition_variable_any timer_;
   Position position_;
+  /// Each tells whether a collective is done, oldest first.
+  std::deque<std::function<bool()>> unfinished_;
+  Clock::time_point overdue_since_;  ///< Of the last position in which this rank waited too long.
   std::jthread thread_;
 };
 

@@ -16,6 +16,8 @@ class Workers {
   Workers();
 
   bool replaying() const { return assignment_.has_value(); }
+  /// In a worker, the calls before its own.
+  int64_t calls_made() const { return std::ssize(history_); }
 
   /// With `fork`, the workers are forks of this process, and replay nothing. SIGUSR1 and SIGTERM
   /// are passed on to them.

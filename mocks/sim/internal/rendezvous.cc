@@ -79,11 +79,13 @@ std::shared_ptr<Group> Rendezvous::join(Process& process, const ProcessGroupOpti
   }
   Meeting& meeting =
       meetings_[{node, options.main_port, groups_joined_[{&process, node, options.main_port}]++}];
-  // The port is free again once its rank 0 has ended, as between two spawned calls.
-  if (meeting.group && std::ranges::any_of(meeting.arrivals, [](const Arrival& arrival) {
-        return arrival.options.rank == 0 && arrival.process->record.finished;
-      })) {
-    meeting = {};
+  // The port is free again once its rank 0 has ended. As on the real host, the ranks of a later
+  // spawned call wait for that.
+  if (meeting.group) {
+    const Process& holder = meeting.group->member(0);
+    const bool is_later = process.spawning.history.size() > holder.spawning.history.size();
+    if (holder.record.finished || (is_later && (options.rank != 0 || holder.killed())))
+      meeting = {};
   }
   if (meeting.group && options.rank == 0 && node == process.record.node) {
     throw MisconfigurationError(port_is_held_by_a_twin(options.main_port, host));
