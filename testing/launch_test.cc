@@ -288,5 +288,48 @@ TEST(Trainer, ACallbackSeesThePlanWithoutAnyConnection) {
   }
 }
 
+TEST(NumNodes, IsBlamedUnderEveryLauncherThatUsedAnotherNumber) {
+  ManualLauncher manual;
+  for (int rank = 0; rank < 4; ++rank) {
+    manual.processes.push_back({.node = rank / 2,
+                                .env = {{"RANK", std::to_string(rank)},
+                                        {"LOCAL_RANK", std::to_string(rank % 2)},
+                                        {"WORLD_SIZE", "4"},
+                                        {"LOCAL_WORLD_SIZE", "2"},
+                                        {"MASTER_ADDR", "node0"}}});
+  }
+  for (const Launcher& launcher : std::vector<Launcher>{
+           MpiLauncher{"-np 4 --map-by ppr:2:node"},
+           SlurmLauncher{"-N2 --ntasks-per-node=2 --gres=gpu:2"},
+           TorchrunLauncher{"--nnodes=2 --nproc-per-node=2"}, LsfLauncher{.tasks_per_node = 2},
+           KubeflowLauncher{.torchrun = "--nproc-per-node=2"}, manual}) {
+    const auto with = [&](const Devices& devices, int nodes) {
+      return run({.nodes = 2, .gpus_per_node = 2, .launcher = launcher},
+                 [&] { fit({.devices = devices, .num_nodes = nodes, .strategy = "ddp"}); });
+    };
+    const auto blamed =
+        EndedIn(Outcome::kMisconfigured, HasSubstr("started the job on 2 nodes. Remove num_nodes"));
+    EXPECT_THAT(with(2, 1), blamed);
+    EXPECT_THAT(with(2, 3), blamed);
+    EXPECT_THAT(with({}, 1), blamed);
+    EXPECT_THAT(with({}, 4), blamed);
+    EXPECT_THAT(with(2, 2), Completed());
+  }
+}
+
+TEST(Gpus, IdsOfTheMachineAreRefusedWithTheirNumbersUnderCudaVisibleDevices) {
+  const Report report = run({.gpus_per_node = 8, .env = {{"CUDA_VISIBLE_DEVICES", "6,7"}}},
+                            [] { fit({.devices = {6, 7}, .strategy = "ddp"}); });
+  EXPECT_THAT(report, EndedIn(Outcome::kMisconfigured, AllOf(HasSubstr("CUDA_VISIBLE_DEVICES=6,7"),
+                                                             HasSubstr("are now 0 and 1"))));
+}
+
+TEST(Gpus, ThatAreIdleAreOneFinding) {
+  const Report report =
+      run({.nodes = 2, .gpus_per_node = 4, .launcher = SlurmLauncher{"-N2 -n2 --gres=gpu:4"}},
+          [] { fit({.strategy = "ddp"}); });
+  EXPECT_EQ(std::ranges::count(report.findings, "idle_gpus", &Finding::code), 1) << report;
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -106,5 +106,21 @@ TEST(Devices, AnyListOfIdsKeepsItsOrderAsTextToo) {
   }
 }
 
+TEST(Devices, ARefusalSaysWhatCudaVisibleDevicesHasDone) {
+  const auto refused = [](const Devices& devices, int visible, const char* variable,
+                          const std::string& text) {
+    EXPECT_THAT([&] { select_gpus(parse_devices(devices, {}), visible, variable); },
+                ThrowsMessage<MisconfigurationError>(AllOf(HasSubstr("CUDA_VISIBLE_DEVICES"),
+                                                           HasSubstr(variable), HasSubstr(text))));
+  };
+  refused({6, 7}, 2, "6,7", "GPUs 6 and 7 are now 0 and 1. Set devices=[0, 1].");
+  refused({5}, 3, "2, 5,3", "GPU 5 is now 1. Set devices=[1].");
+  refused({4, 7}, 2, "6,7", "Select by those numbers");
+  refused({7}, 1, "6,-1,7", "Select by those numbers");
+  refused({3}, 1, "GPU-8932f937", "Select by those numbers");
+  refused(4, 2, "6,7", "List more GPUs there");
+  refused(1, 0, "none", "sees none");
+}
+
 }  // namespace
 }  // namespace lockstep::internal

@@ -88,6 +88,28 @@ bool is_auto(const Devices& devices) {
   return text != nullptr && lower_case(trim(*text)) == "auto";
 }
 
+/// What CUDA_VISIBLE_DEVICES has done to the GPUs that were asked for, and the fix.
+std::string explain_hiding(const DeviceSelection& selection, int visible_gpus,
+                           const std::string& visible_devices) {
+  const std::string cause =
+      fmt::format(" CUDA_VISIBLE_DEVICES={} hides any others", visible_devices);
+  if (selection.ids.empty()) return cause + ". List more GPUs there, or ask for fewer.";
+  const auto listed = split(visible_devices, ',');
+  std::vector<int64_t> renumbered;
+  for (const int id : selection.ids) {
+    const auto found = std::ranges::find(listed, id, [](auto each) { return parse_integer(each); });
+    if (found - listed.begin() >= std::min<int64_t>(visible_gpus, std::ssize(listed))) {
+      return cause + ", and numbers those that it lists from 0. Select by those numbers.";
+    }
+    renumbered.push_back(found - listed.begin());
+  }
+  const bool one = renumbered.size() == 1;
+  return fmt::format("{}, and numbers those that it lists from 0, so {} {} {} now {}. Set {}=[{}].",
+                     cause, one ? "GPU" : "GPUs", fmt::join(selection.ids, " and "),
+                     one ? "is" : "are", fmt::join(renumbered, " and "), selection.option,
+                     fmt::join(renumbered, ", "));
+}
+
 }  // namespace
 
 DeviceSelection parse_devices(const Devices& devices, const Devices& gpus) {
@@ -102,13 +124,15 @@ DeviceSelection parse_devices(const Devices& devices, const Devices& gpus) {
   return older;
 }
 
-std::vector<int> select_gpus(const DeviceSelection& selection, int visible_gpus) {
+std::vector<int> select_gpus(const DeviceSelection& selection, int visible_gpus,
+                             const std::optional<std::string>& visible_devices) {
   if (selection.count == 0) return {};
   if (visible_gpus == 0) {
     throw MisconfigurationError(fmt::format(
-        "{} asks for GPUs, but this process sees none. Check CUDA_VISIBLE_DEVICES and the job's "
+        "{} asks for GPUs, but this process sees none. Check CUDA_VISIBLE_DEVICES{} and the job's "
         "GPU request, or train with accelerator=cpu.",
-        selection.setting()));
+        selection.setting(),
+        visible_devices ? fmt::format(", which is {:?},", *visible_devices) : ""));
   }
   std::vector<int> visible(visible_gpus);
   std::iota(visible.begin(), visible.end(), 0);
@@ -118,9 +142,10 @@ std::vector<int> select_gpus(const DeviceSelection& selection, int visible_gpus)
     const std::string asked = selection.ids.empty()
                                   ? counted(needed, "GPU")
                                   : fmt::format("GPUs [{}]", fmt::join(selection.ids, ", "));
-    throw MisconfigurationError(
-        fmt::format("{} asks for {}, but this process sees only {}: [{}].", selection.setting(),
-                    asked, counted(visible_gpus, "GPU"), fmt::join(visible, ", ")));
+    throw MisconfigurationError(fmt::format(
+        "{} asks for {}, but this process sees only {}: [{}].{}", selection.setting(), asked,
+        counted(visible_gpus, "GPU"), fmt::join(visible, ", "),
+        visible_devices ? explain_hiding(selection, visible_gpus, *visible_devices) : ""));
   }
   if (!selection.ids.empty()) return selection.ids;
   visible.resize(selection.count.value_or(visible_gpus));

@@ -27,6 +27,8 @@ struct DeviceSelection {
 DeviceSelection parse_devices(const Devices& devices, const Devices& gpus);
 
 /// The ids of the selected GPUs, the root first. Throws MisconfigurationError if one is missing.
-std::vector<int> select_gpus(const DeviceSelection& selection, int visible_gpus);
+/// `visible_devices` is the value of CUDA_VISIBLE_DEVICES, for that message.
+std::vector<int> select_gpus(const DeviceSelection& selection, int visible_gpus,
+                             const std::optional<std::string>& visible_devices = {});
 
 }  // namespace lockstep::internal

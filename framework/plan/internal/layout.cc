@@ -22,6 +22,10 @@ bool shares_out_gpus(const Plan& plan) {
   return plan.strategy.replication == Replication::kInProcessAndDdp;
 }
 
+std::vector<int> gpus_for(const DeviceSelection& devices, const Machine& machine) {
+  return select_gpus(devices, machine.gpu_count(), machine.env("CUDA_VISIBLE_DEVICES"));
+}
+
 int product(int nodes, int per_node) {
   const int64_t total = int64_t{nodes} * per_node;
   if (total > std::numeric_limits<int>::max()) {
@@ -47,12 +51,29 @@ void choose_meeting_point(const Situation& s, bool may_pick_port, Plan& plan) {
   }
 }
 
+[[noreturn]] void refuse_node_count(const Situation& s, const std::string& started_on) {
+  throw MisconfigurationError(fmt::format(
+      "num_nodes={}, but {} started the job on {}. Remove num_nodes, or {}.", *s.num_nodes,
+      s.environment.name(), started_on, s.environment.how_to_get_nodes(*s.num_nodes)));
+}
+
 void check_node_count(const Situation& s) {
-  if (!s.num_nodes || !s.facts.num_nodes || s.num_nodes == s.facts.num_nodes) return;
-  throw MisconfigurationError(
-      fmt::format("num_nodes={}, but {} started the job on {}. Remove num_nodes, or {}.",
-                  *s.num_nodes, s.environment.name(), counted(*s.facts.num_nodes, "node"),
-                  s.environment.how_to_get_nodes(*s.num_nodes)));
+  if (!s.num_nodes) return;
+  const ClusterFacts& facts = s.facts;
+  if (facts.num_nodes) {
+    if (s.num_nodes != facts.num_nodes) refuse_node_count(s, counted(*facts.num_nodes, "node"));
+    return;
+  }
+  // Some launchers count only processes. Nodes may differ in size, unless devices says otherwise.
+  const int here = facts.local_world_size.value_or(0);
+  const int elsewhere = facts.world_size.value_or(0) - here;
+  if (here <= 0 || elsewhere < 0) return;
+  const bool even = elsewhere % here == 0;
+  const int nodes = 1 + elsewhere / here;
+  const bool possible = even && s.devices.count == here ? s.num_nodes == nodes
+                                                        : (s.num_nodes == 1) == (elsewhere == 0) &&
+                                                              s.num_nodes <= 1 + elsewhere;
+  if (!possible) refuse_node_count(s, even ? counted(nodes, "node") : "nodes of unequal size");
 }
 
 void check_node_rank(const Situation& s, int nodes) {
@@ -79,8 +100,10 @@ void check_node_rank(const Situation& s, int nodes) {
           : fmt::format("{} on node {}, but it needs {}",
                         started(facts.local_world_size.value_or(facts.local_rank + 1)),
                         facts.node_rank, wanted_per_node);
+  const bool nodes_in_doubt = s.num_nodes && !facts.num_nodes;
   const std::string fix = facts.shortfall.empty()
-                              ? fmt::format("Change {}, or {}", s.devices.option,
+                              ? fmt::format("Change {}{}, or {}", s.devices.option,
+                                            nodes_in_doubt ? " or num_nodes" : "",
                                             s.environment.how_to_get_processes(wanted_per_node))
                               : facts.shortfall;
   throw MisconfigurationError(fmt::format("{} ({}). {}.", problem, s.devices.setting(), fix));
@@ -115,7 +138,7 @@ void take_private_gpus(const Situation& s, Plan& plan) {
   const auto count = s.devices.count;
   const bool counts_node = count && *count > driven;
   if (counts_node) check_process_count(s, (*count + driven - 1) / driven);
-  plan.node_gpus = select_gpus(counts_node ? DeviceSelection{} : s.devices, visible);
+  plan.node_gpus = gpus_for(counts_node ? DeviceSelection{} : s.devices, s.machine);
   plan.node_gpus.resize(std::min<size_t>(driven, plan.node_gpus.size()));
   plan.own_gpus = plan.node_gpus;
 }
@@ -123,11 +146,14 @@ void take_private_gpus(const Situation& s, Plan& plan) {
 void check_enough_gpus(const Situation& s, int gpus) {
   const int processes = s.facts.local_world_size.value_or(s.facts.local_rank + 1);
   if (processes <= gpus) return;
+  const auto listed = s.machine.env("CUDA_VISIBLE_DEVICES");
+  const bool hidden = listed && gpus == s.machine.gpu_count();
   throw MisconfigurationError(fmt::format(
       "Node {} runs {}, but has only {} for them, and two ranks cannot share one. Give the node "
-      "{}, or {}.",
+      "{}, or {}.{}",
       s.facts.node_rank, counted(processes, "process"), counted(gpus, "GPU"),
-      counted(processes, "GPU"), s.environment.how_to_get_processes(gpus)));
+      counted(processes, "GPU"), s.environment.how_to_get_processes(gpus),
+      hidden ? fmt::format(" CUDA_VISIBLE_DEVICES={} hides any others.", *listed) : ""));
 }
 
 void take_one_gpu(const Situation& s, Plan& plan) {
@@ -137,7 +163,7 @@ void take_one_gpu(const Situation& s, Plan& plan) {
     check_enough_gpus(s, std::max(s.facts.allocated_gpus.value_or(0), visible));
     check_enough_gpus(s, visible);
   }
-  plan.node_gpus = select_gpus(s.devices, visible);
+  plan.node_gpus = gpus_for(s.devices, s.machine);
   plan.own_gpus = {plan.node_gpus[s.facts.local_rank]};
 
   const int gpus = static_cast<int>(plan.node_gpus.size());
@@ -155,7 +181,7 @@ void take_one_gpu(const Situation& s, Plan& plan) {
 
 /// ddp2 expects one process on a node. If there are more, each drives an equal share.
 void take_share_of_gpus(const Situation& s, Plan& plan) {
-  plan.node_gpus = select_gpus(s.devices, s.machine.gpu_count());
+  plan.node_gpus = gpus_for(s.devices, s.machine);
   const int gpus = static_cast<int>(plan.node_gpus.size());
   const bool one_node = !s.facts.main_address && s.facts.node_rank == 0;
   const int processes =
@@ -185,7 +211,7 @@ int assumed_processes_per_node(const Situation& s, const Plan& plan) {
 
 void lay_out_one_process(const Situation& s, Plan& plan) {
   if (!on_gpu(plan)) return;
-  plan.node_gpus = select_gpus(s.devices, s.machine.gpu_count());
+  plan.node_gpus = gpus_for(s.devices, s.machine);
   if (plan.strategy.replication == Replication::kNone) plan.node_gpus.resize(1);
   plan.own_gpus = plan.node_gpus;
 }
@@ -206,7 +232,7 @@ void lay_out_own_launch(const Situation& s, Plan& plan) {
 
   int processes = s.devices.count.value_or(1);
   if (on_gpu(plan)) {
-    plan.node_gpus = select_gpus(s.devices, s.machine.gpu_count());
+    plan.node_gpus = gpus_for(s.devices, s.machine);
     plan.own_gpus = shares_out_gpus(plan) ? plan.node_gpus : std::vector{plan.node_gpus.front()};
     processes = shares_out_gpus(plan) ? 1 : static_cast<int>(plan.node_gpus.size());
   }

@@ -53,7 +53,7 @@ std::optional<Finding> find_foreign_gpus(const Records& records) {
 }
 
 std::optional<Finding> find_idle_gpus(const Records& records, const Cluster& cluster,
-                                      const Launch& launch) {
+                                      const Launch& launch, std::string advice) {
   std::set<std::pair<size_t, int>> used;
   for (const ProcessRecord* process : records) {
     for (const int gpu : process->own_gpus) used.emplace(process->node, gpu);
@@ -72,13 +72,15 @@ std::optional<Finding> find_idle_gpus(const Records& records, const Cluster& clu
     idle += static_cast<int>(idle_here.size());
   }
   if (idle == 0) return std::nullopt;
+  if (advice.empty()) {
+    advice =
+        "Start one process per GPU, with one task per GPU or with torchrun, or ask for fewer GPUs.";
+  }
   return Finding{
       .code = "idle_gpus",
-      .message = fmt::format("{} allocated, {}, {} idle (first {}). Start one process per GPU, "
-                             "with one task per GPU or with torchrun, or ask for fewer GPUs.",
-                             counted(allocated, "GPU"),
+      .message = fmt::format("{} allocated, {}, {} idle (first {}). {}", counted(allocated, "GPU"),
                              counted(static_cast<int64_t>(records.size()), "rank"),
-                             counted(idle, "GPU"), example)};
+                             counted(idle, "GPU"), example, advice)};
 }
 
 }  // namespace lockstep::test::internal

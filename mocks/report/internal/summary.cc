@@ -40,6 +40,23 @@ void add_warnings(const Records& records, std::vector<Finding>& findings) {
   }
 }
 
+// The Trainer warns of what each node sees, and knows its launcher's fix. One finding has it all.
+void add_idle_gpus(const Records& records, const Cluster& cluster, const Launch& launch,
+                   std::vector<Finding>& findings) {
+  Finding whole{.code = "idle_gpus"};
+  std::erase_if(findings, [&](const Finding& each) {
+    if (each.code != whole.code) return false;
+    whole.ranks.insert(whole.ranks.end(), each.ranks.begin(), each.ranks.end());
+    whole.message += (whole.message.empty() ? "" : " ") + each.message;
+    return true;
+  });
+  std::ranges::sort(whole.ranks);
+  if (const auto all = find_idle_gpus(records, cluster, launch, whole.message)) {
+    whole.message = all->message;
+  }
+  if (!whole.message.empty()) findings.push_back(std::move(whole));
+}
+
 }  // namespace
 
 void summarize(Records records, const Cluster& cluster, const Launch& launch, Report& report) {
@@ -67,7 +84,7 @@ void summarize(Records records, const Cluster& cluster, const Launch& launch, Re
   if (auto finding = find_foreign_gpus(records)) report.findings.push_back(*finding);
   // After a failure, GPUs are idle for that reason.
   if (report.outcome != Outcome::kCompleted) return;
-  if (auto finding = find_idle_gpus(records, cluster, launch)) report.findings.push_back(*finding);
+  add_idle_gpus(records, cluster, launch, report.findings);
 }
 
 }  // namespace lockstep::test::internal
