@@ -69,7 +69,8 @@ std::optional<std::string> Shell::assign(const Word& word) {
     items.front() += expander(word.line).text(value);
   }
   scope_.set(name, std::move(items));
-  scope_.variables[name].line = word.line;
+  if (Scope::Variable& variable = scope_.variables[name]; !variable.readonly)
+    variable.line = word.line;
   return name;
 }
 
@@ -85,24 +86,44 @@ Words Shell::expand(const Statement& statement, size_t first) {
   return words;
 }
 
+// An attribute that the command does not name stays as it is.
 void Shell::declare(const Words& raw) {
-  bool exports = raw.front().text == "export";
-  for (const Word& word : std::span(raw).subspan(1)) {
-    if (const std::string name = word.text.substr(0, name_length(word.text));
-        raw.front().text == "local" && !name.empty() && !hidden_.empty()) {
-      hidden_.back().emplace(name, scope_.variables[name]);
+  const std::string& command = raw.front().text;
+  std::string on = command == "export" ? "x" : command == "readonly" ? "r" : "";
+  std::string off;
+  auto rest = std::span(raw).subspan(1);
+  for (; !rest.empty() && matches("[-+]*", rest.front().text); rest = rest.subspan(1)) {
+    (rest.front().text.front() == '-' ? on : off) += rest.front().text;
+  }
+  const auto has = [](const std::string& flags, const char* letters) {
+    return flags.find_first_of(letters) != std::string::npos;
+  };
+  const bool is_declare = command != "export" && command != "readonly";
+  if (has(on, is_declare ? "fFp" : "f")) return;  // These are about functions, or only print.
+  if (command == "export" && has(on, "n")) off += 'x';
+  const bool is_local = is_declare && !has(on, "g") && !hidden_.empty();
+
+  const auto hide = [&](const std::string& name) {
+    if (is_local) hidden_.back().emplace(name, scope_.variables[name]);
+  };
+  const auto mark = [&](const std::string& name, bool assigned) {
+    Scope::Variable& variable = scope_.variables[name];
+    variable.exported = !has(off, "x") && (variable.exported || has(on, "x"));
+    variable.exported |= assigned && is_declare && scope_.export_all;
+    variable.readonly |= has(on, "r");
+  };
+  for (const Word& word : rest) {
+    if (assignment_length(word.text) > 0) {
+      hide(word.text.substr(0, name_length(word.text)));
+      mark(*assign(word), /*assigned=*/true);
+      continue;
     }
-    if (word.text.starts_with('-')) {
-      exports = word.text == "-n" ? false : exports || word.text.find('x') != std::string::npos;
-    } else if (const auto name = assign(word)) {
-      scope_.variables[*name].exported |= exports;
-    } else {
-      for (const std::string& text : expander(word.line).fields(word.text)) {
-        const size_t length = name_length(text);
-        if (length == 0) continue;
-        if (length < text.size()) scope_.set(text.substr(0, length), {text.substr(length + 1)});
-        scope_.variables[text.substr(0, length)].exported = exports;
-      }
+    for (const std::string& text : expander(word.line).fields(word.text)) {
+      const std::string name = text.substr(0, name_length(text));
+      if (name.empty()) continue;
+      hide(name);
+      if (name.size() < text.size()) scope_.set(name, {text.substr(name.size() + 1)});
+      mark(name, /*assigned=*/name.size() < text.size());
     }
   }
 }
@@ -172,7 +193,9 @@ std::optional<Shell::Status> Shell::builtin(const Statement& statement, const Wo
   if (const auto jump = kJumps.find(name); jump != kJumps.end()) {
     jump_ = jump->second;
   } else if (name == "unset") {
-    for (const std::string& variable : arguments) scope_.variables.erase(variable);
+    for (const std::string& variable : arguments) {
+      if (!scope_.variables[variable].readonly) scope_.variables.erase(variable);
+    }
   } else if (name == "let") {
     for (const std::string& expression : arguments) expander(statement.line).arithmetic(expression);
   } else if (name == "shift") {

@@ -17,6 +17,7 @@ struct Scope {
   struct Variable {
     std::vector<std::string> items;  ///< A plain variable has one, and a declared one none.
     bool exported = false;
+    bool readonly = false;
     int line = 0;  ///< Of the last assignment, or 0 if it was inherited.
     bool operator==(const Variable&) const = default;
   };
@@ -27,6 +28,7 @@ struct Scope {
 
   void set(const std::string& name, std::vector<std::string> items) {
     Variable& variable = variables[name];
+    if (variable.readonly) return;
     variable.items = std::move(items);
     variable.exported |= export_all;
   }

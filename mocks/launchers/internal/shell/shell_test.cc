@@ -60,6 +60,32 @@ TEST(Shell, PrintsWhatBashPrints) {
   }
 }
 
+TEST(Shell, ExportsWhatBashExports) {
+  const std::vector<std::string> commands = {
+      "export",     "export -n",  "export -f",   "export --",  "readonly",
+      "declare",    "declare -r", "declare -rx", "declare -x", "declare +x",
+      "declare -g", "declare -p", "typeset -r",  "typeset -xr"};
+  std::string script;
+  for (const std::string before : {"export A=1", "A=1", "unset A", "set -a; A=1"}) {
+    for (const std::string& command : commands) {
+      for (const std::string word : {"A", "A=2", R"("A=2")"}) {
+        const std::string line = fmt::format("{} {} >/dev/null 2>&1", command, word);
+        const std::string label = fmt::format("echo '{}; {} {}'", before, command, word);
+        script += fmt::format("({}; {}; {}; printenv A)\n", label, before, line);
+        script += fmt::format("({} in f; {}; f() {{ {}; }}; f; printenv A)\n", label, before, line);
+      }
+    }
+  }
+  script +=
+      "(export A=1; f() { local A=2; printenv A; local -r A; printenv A; }; f; printenv A)\n"
+      "(declare -rx A=1; export A=2 2>/dev/null; unset A 2>/dev/null; printenv A)\n";
+  Budget budget;
+  const auto printenv = [](const ShellCommand& command) {
+    return command.env.contains("A") ? command.env.at("A") + "\n" : "";
+  };
+  EXPECT_EQ(Shell({}, "node0", budget, printenv).run(script, 1), run_in_bash(script));
+}
+
 std::string random_expression(std::mt19937& random, int depth) {
   if (depth == 0) return random() % 4 == 0 ? "n" : std::to_string(random() % 20);
   const std::string left = random_expression(random, depth - 1);
