@@ -19,7 +19,7 @@ namespace {
 
 int reporting_errors(const std::function<int()>& command) {
   try {
-    return command();
+    return with_checked_output(command);
   } catch (const std::exception& error) {
     std::cerr << "lockstep: " << error.what() << '\n';
     return kBadUsage;

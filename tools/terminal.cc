@@ -8,6 +8,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <iostream>
 
 #include <fmt/format.h>
 
@@ -16,6 +17,44 @@
 
 namespace lockstep::tools {
 namespace {
+
+/// Stands behind std::cout for a scope, which by itself forgets why a write failed.
+class CheckedOutput final : public std::streambuf {
+ public:
+  CheckedOutput() = default;
+  CheckedOutput(const CheckedOutput&) = delete;
+  CheckedOutput& operator=(const CheckedOutput&) = delete;
+  ~CheckedOutput() override { std::cout.rdbuf(usual_); }
+
+  /// The errno of the first write that failed, or 0.
+  int finish() {
+    sync();
+    return error_;
+  }
+
+ private:
+  std::streamsize xsputn(const char* text, std::streamsize size) override {
+    std::fwrite(text, 1, size, stdout);
+    note_error();
+    return size;
+  }
+  int_type overflow(int_type character) override {
+    if (character != traits_type::eof()) std::fputc(character, stdout);
+    note_error();
+    return traits_type::not_eof(character);
+  }
+  int sync() override {
+    std::fflush(stdout);
+    note_error();
+    return 0;
+  }
+  void note_error() {
+    if (error_ == 0 && std::ferror(stdout) != 0) error_ = errno != 0 ? errno : EIO;
+  }
+
+  std::streambuf* usual_ = std::cout.rdbuf(this);
+  int error_ = 0;
+};
 
 // A rank can be anywhere in the user's code, so the work cannot be asked to stop. It gets a process
 // and a folder of its own, and this one stays idle to clear them away. Returns its wait status.
@@ -66,6 +105,15 @@ std::string label(Verdict verdict) {
   const char* unwanted = std::getenv("NO_COLOR");
   const bool plain = ::isatty(STDOUT_FILENO) == 0 || (unwanted != nullptr && *unwanted != '\0');
   return plain ? fmt::format("{} ", word) : fmt::format("\033[1;{}m{}\033[0m ", colour, word);
+}
+
+int with_checked_output(const std::function<int()>& command) {
+  CheckedOutput output;
+  const int status = command();
+  if (const int error = output.finish()) {
+    throw IoError(fmt::format("Cannot write to standard output: {}.", std::strerror(error)));
+  }
+  return status;
 }
 
 int interruptibly(const std::function<int()>& command) {

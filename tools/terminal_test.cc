@@ -6,9 +6,11 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <iostream>
 
 #include <gmock/gmock.h>
 
+#include "lockstep/framework/errors.h"
 #include "lockstep/testing/scratch_folder.h"
 
 namespace lockstep::tools {
@@ -55,6 +57,26 @@ TEST(Terminal, CtrlCLeavesNoFileBehind) {
   };
   EXPECT_EXIT(interrupted(), KilledBySignal(SIGINT), "");
   EXPECT_TRUE(std::filesystem::is_empty(temporary.path()));
+}
+
+TEST(Terminal, OutputThatIsLostIsAnErrorWithItsCause) {
+  for (const size_t bytes : {1, 1 << 20}) {
+    const auto fill_the_disk = [bytes] {
+      ::dup2(::open("/dev/full", O_WRONLY), STDOUT_FILENO);
+      try {
+        std::_Exit(with_checked_output([bytes] {
+          std::cout << std::string(bytes, 'x');
+          errno = 0;
+          return 0;
+        }));
+      } catch (const IoError& error) {
+        std::cerr << error.what();
+        std::_Exit(2);
+      }
+    };
+    EXPECT_EXIT(fill_the_disk(), ExitedWithCode(2), "standard output: No space left on device");
+  }
+  EXPECT_EQ(with_checked_output([] { return 3; }), 3);
 }
 
 }  // namespace
