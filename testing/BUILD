@@ -58,6 +58,7 @@ lockstep_library(
     ],
     hdrs = [
         "free_port.h",
+        "internal/exit_status.h",
         "internal/restarts.h",
         "ranks.h",
         "run.h",
@@ -169,6 +170,7 @@ lockstep_library(
     hdrs = ["events.h"],
     deps = [
         ":run",
+        "//framework:text",
         "//framework/callbacks",
         "//mocks/process:shared_array",
     ],

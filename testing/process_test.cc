@@ -298,5 +298,34 @@ TEST(Assertions, OnAThreadOfARealProcessCountToo) {
       "aside");
 }
 
+TEST(Spawning, CallsInARowOnTwoNodesMeetUnderEverySchedule) {
+  const auto three_calls = [] {
+    ToyModel model;
+    Trainer trainer(quiet({.devices = 2, .num_nodes = 2, .strategy = "ddp_spawn", .max_steps = 1}));
+    trainer.fit(model);
+    trainer.test(model, random_loader(4));
+    trainer.validate(model, random_loader(4));
+  };
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    EXPECT_THAT(run({.mode = RunMode::kSim, .nodes = 2, .seed = seed}, three_calls), Completed());
+  }
+  EXPECT_THAT(run({.mode = RunMode::kProcess, .nodes = 2}, three_calls), Completed());
+}
+
+TEST(ExitStatus, OtherThanZeroIsACrashInEveryMode) {
+  for (const RunMode mode : {RunMode::kSim, RunMode::kProcess}) {
+    int (*const fails)() = [] { return 3; };
+    const auto crashed = EndedIn(Outcome::kCrashed, Says("It exited with status 3."));
+    EXPECT_THAT(run({.mode = mode}, fails), crashed);
+    EXPECT_THAT(run({.mode = mode}, *fails), crashed);
+    EXPECT_THAT(run({.mode = mode}, std::function<int()>(fails)), crashed);
+    EXPECT_THAT(run({.mode = mode}, [status = 2]() mutable { return ++status; }), crashed);
+    EXPECT_THAT(run({.mode = mode}, [] { return 0; }), Completed());
+    EXPECT_THAT(run({.mode = mode}, [] { return true; }), Completed());
+    EXPECT_THAT(run_ranks({.mode = mode}, [](const Communicator& ranks) { return ranks.rank(); }),
+                EndedIn(Outcome::kCrashed, Says("rank 1: It exited with status 1.")));
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -16,6 +16,7 @@
 #include "lockstep/framework/collectives/communicator.h"
 #include "lockstep/mocks/process/mode.h"
 #include "lockstep/mocks/report/report.h"
+#include "lockstep/testing/internal/exit_status.h"
 #include "lockstep/testing/seed.h"
 
 namespace lockstep::test {
@@ -31,5 +32,12 @@ struct RanksOptions {
 };
 
 Report run_ranks(const RanksOptions& options, const std::function<void(const Communicator&)>& body);
+
+/// The same for a body that returns an exit status. With any but 0, its rank has crashed.
+template <internal::ReturnsStatus<const Communicator&> Body>
+Report run_ranks(const RanksOptions& options, Body body) {
+  return run_ranks(options,
+                   [&](const Communicator& ranks) { internal::throw_unless_zero(body(ranks)); });
+}
 
 }  // namespace lockstep::test

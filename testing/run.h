@@ -18,6 +18,7 @@
 #include "lockstep/mocks/launchers/launcher.h"
 #include "lockstep/mocks/process/mode.h"
 #include "lockstep/mocks/report/report.h"
+#include "lockstep/testing/internal/exit_status.h"
 #include "lockstep/testing/seed.h"
 
 namespace lockstep::test {
@@ -75,6 +76,12 @@ inline constexpr int kMaxNodes = 65536;
 /// writes to captured variables the caller does not see. Whatever goes wrong in the job, and a
 /// launcher's refusal too, is in the report and is not thrown.
 Report run(RunOptions options, const std::function<void()>& program);
+
+/// The same for a program that returns an exit status. With any but 0, its process has crashed.
+template <internal::ReturnsStatus Program>
+Report run(RunOptions options, Program program) {
+  return run(std::move(options), [&] { internal::throw_unless_zero(program()); });
+}
 
 /// For the program: how often its job has been restarted.
 int restart_count();
