@@ -14,6 +14,17 @@
 #include "lockstep/testing/ranks.h"
 #include "lockstep/testing/run.h"
 
+namespace without_lines {
+
+#ifdef __clang__
+[[gnu::nodebug, gnu::noinline]]
+#endif
+void wait_for_all(c10d::ProcessGroup& group) {
+  group.barrier()->wait();
+}
+
+}  // namespace without_lines
+
 namespace lockstep::test {
 namespace {
 
@@ -266,6 +277,63 @@ TEST(Watchdog, StopsALoopThatOnlySleeps) {
     while (true) current_host().sleep_for(1s);
   });
   EXPECT_THAT(report, EndedIn(Outcome::kCrashed, HasSubstr("watchdog")));
+}
+
+TEST(Mismatch, OfAllToAllSplitsIsWordedInFull) {
+  const Report report = run_ranks({}, [](const Communicator& ranks) {
+    at::Tensor sent = torch::ones({ranks.rank() == 1 ? 4 : 2});
+    at::Tensor received = torch::zeros({2});
+    std::vector<int64_t> equally;
+    ranks.process_group()->alltoall_base(received, sent, equally, equally)->wait();
+  });
+  EXPECT_THAT(
+      report.message,
+      AllOf(StartsWith("collective_mismatch: the ranks disagree on the split sizes of "
+                       "all_to_all #1\n"),
+            ::testing::EndsWith("\nHere rank 1 sends 2 elements to rank 0, which expects 1. Each "
+                                "rank must expect from a peer what that peer sends it, so exchange "
+                                "the split sizes first.")));
+}
+
+TEST(CallSites, OfPlainCollectivesAreTheLinesThatCalledThem) {
+  constexpr int kFirstLine = __LINE__ + 4;
+  const auto body = [](const Communicator& ranks) {
+    const ProcessGroupPtr& group = ranks.process_group();
+    std::vector<at::Tensor> tensors{torch::ones({2})};
+    if (ranks.rank() == 0) group->allreduce(tensors)->wait();
+    if (ranks.rank() == 1) group->barrier()->wait();
+    if (ranks.rank() == 2) group->getDefaultBackend()->broadcast(tensors)->wait();
+    if (ranks.rank() == 3) group->recv(tensors, 0, /*tag=*/0)->wait();
+  };
+  for (const RunMode mode : {RunMode::kSim, RunMode::kProcess}) {
+    const Report report = run_ranks({.mode = mode, .world_size = 4}, body);
+    for (int rank = 0; rank < 4; ++rank) {
+      EXPECT_THAT(report,
+                  EndedIn(Outcome::kDeadlock, ::testing::ContainsRegex(fmt::format(
+                                                  "rank {}  waiting[^\n]*  verdicts_test.cc:{}\n",
+                                                  rank, kFirstLine + rank))));
+    }
+  }
+}
+
+TEST(CallSites, WithoutLineInformationAreTheFunctionThatCalled) {
+#ifndef __clang__
+  GTEST_SKIP() << "Only Clang can leave one function's lines out.";
+#endif
+  const Report report = run_ranks({}, [](const Communicator& ranks) {
+    if (ranks.rank() == 0) without_lines::wait_for_all(*ranks.process_group());
+  });
+  EXPECT_THAT(report.message,
+              HasSubstr("in without_lines::wait_for_all (compile with -g for its line)"));
+}
+
+TEST(CallSites, OfPlainCollectivesMayDiffer) {
+  const Report report = run_ranks({}, [](const Communicator& ranks) {
+    if (ranks.rank() == 0) ranks.process_group()->barrier()->wait();
+    if (ranks.rank() == 1) ranks.process_group()->barrier()->wait();
+  });
+  EXPECT_THAT(report, Completed());
+  EXPECT_THAT(report.findings, IsEmpty());
 }
 
 }  // namespace

@@ -99,7 +99,7 @@ Report simulate_job(const CheckArguments& arguments, const JobFile& job) {
              .enable_checkpointing = false,
              .enable_progress_bar = false,
              .enable_model_summary = false})
-        .fit(model);
+        .fit(model, FitOptions(), CallSite());
   };
   const test::ScratchFolder folder;
   Report report =

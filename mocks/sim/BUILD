@@ -33,11 +33,13 @@ lockstep_library(
     srcs = [
         "internal/arithmetic.cc",
         "internal/call.cc",
+        "internal/caller.cc",
         "internal/rules.cc",
     ],
     hdrs = [
         "internal/arithmetic.h",
         "internal/call.h",
+        "internal/caller.h",
         "internal/rules.h",
     ],
     visibility = ["//mocks:__subpackages__"],

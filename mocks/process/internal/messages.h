@@ -24,8 +24,8 @@ inline auto fields(ProcessGroupOptions& options, Wire /*tag*/) {
 }
 
 inline auto fields(CallSummary& call, Wire /*tag*/) {
-  auto& [a, b, c, d, e, f, g, h, i, j, k] = call;
-  return std::tie(a, b, c, d, e, f, g, h, i, j, k);
+  auto& [a, b, c, d, e, f, g, h, i, j, k, l] = call;
+  return std::tie(a, b, c, d, e, f, g, h, i, j, k, l);
 }
 
 inline auto fields(Child& child, Wire /*tag*/) {

@@ -1,7 +1,7 @@
 #include "lockstep/mocks/report/internal/call_summary.h"
 
+#include <algorithm>
 #include <array>
-#include <filesystem>
 #include <vector>
 
 #include <fmt/format.h>
@@ -60,8 +60,27 @@ std::string describe_arguments(const CallSummary& call) {
   return text;
 }
 
+bool is_lockstep_source(const std::filesystem::path& file) {
+  // A source is named from the root that this one is named from, or else as it was included.
+  static const std::string kRoot = [] {
+    const std::string own = std::filesystem::path(__FILE__).lexically_normal();
+    return own.substr(0, own.rfind("mocks/report/"));
+  }();
+  const std::string name = file.lexically_normal();
+  if (name.ends_with("_test.cc") || !(name.ends_with(".cc") || name.ends_with(".h"))) return false;
+  return std::ranges::any_of(std::array{"framework/", "mocks/", "scenarios/", "testing/"},
+                             [&](const std::string& layer) {
+                               return name.starts_with(kRoot + layer) ||
+                                      name.find("/lockstep/" + layer) != std::string::npos;
+                             });
+}
+
+std::string describe_site(const CallSummary& call) {
+  return call.site.line != 0 ? describe_site(call.site) : call.caller;
+}
+
 std::string describe_site(const CallSite& site) {
-  if (site.line == 0) return {};
+  if (site.line == 0 || is_lockstep_source(site.file)) return {};
   return fmt::format("{}:{}", std::filesystem::path(site.file).filename().string(), site.line);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -35,7 +36,8 @@ struct CallSummary {
   int64_t sequence = 0;  ///< Counts the group's collectives from 1. 0 for send and recv.
   std::string purpose;
   CallSite site;
-  int64_t step = -1;  ///< -1 outside a Trainer.
+  std::string caller;  ///< Where the stack shows a call to come from, if it states no site.
+  int64_t step = -1;   ///< -1 outside a Trainer.
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   c10::DimVector shape;  ///< Of one rank's share.
   c10::Device device = c10::kCPU;
@@ -50,8 +52,10 @@ std::string_view disagreement(const CallSummary& one, const CallSummary& other);
 std::string describe_call(const CallSummary& call);
 /// "float32[8,37]", with the reduce operator and the root where there are any.
 std::string describe_arguments(const CallSummary& call);
-/// "train.cc:41", or nothing.
+/// "train.cc:41". Nothing for an unknown site, or for one inside Lockstep, which helps no user.
 std::string describe_site(const CallSite& site);
+std::string describe_site(const CallSummary& call);
+bool is_lockstep_source(const std::filesystem::path& file);
 /// "float32".
 std::string describe_dtype(c10::ScalarType dtype);
 

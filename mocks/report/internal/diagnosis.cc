@@ -20,7 +20,7 @@ class FoldedRows {
   void add(const ProcessRecord& process, const std::string& state, const std::string& prefix,
            const CallSummary& call) {
     Row& row = find({state, prefix + describe_arguments(call),
-                     call.device.is_cuda() ? "cuda" : "cpu", describe_site(call.site)});
+                     call.device.is_cuda() ? "cuda" : "cpu", describe_site(call)});
     row.ranks.push_back(process.rank());
     if (call.device.is_cuda()) row.gpus.push_back(call.device.index());
   }
@@ -141,8 +141,10 @@ Failure diagnose_mismatch(const Records& records, const Mismatch& mismatch) {
                              same_call ? describe_call(mismatch.calls.front().second)
                                        : "their next collective"),
                  rows,
-                 same_call ? fmt::format("Give it the same {} on every rank.", mismatch.difference)
-                           : "Collectives pair up by order. Call each one on every rank.");
+                 !mismatch.advice.empty() ? mismatch.advice
+                 : same_call
+                     ? fmt::format("Give it the same {} on every rank.", mismatch.difference)
+                     : "Collectives pair up by order. Call each one on every rank.");
 }
 
 Failure diagnose_deadlock(const Records& records, bool timed_out) {

@@ -13,6 +13,7 @@ namespace lockstep::test::internal {
 /// A collective at which every rank arrived, with calls that disagree.
 struct Mismatch {
   std::string difference;  ///< Such as "shape".
+  std::string advice;      ///< Where making that the same on every rank is not the cure.
   std::vector<std::pair<const ProcessRecord*, CallSummary>> calls;
 };
 

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/sim/internal/arithmetic.h"
 
 namespace lockstep::test::internal {
@@ -15,23 +16,28 @@ namespace {
 constexpr Time kLatency = std::chrono::microseconds(20);
 constexpr int64_t kBytesPerNanosecond = 10;
 
-std::string find_difference(const std::vector<std::shared_ptr<Request>>& requests) {
+std::optional<Mismatch> find_difference(const std::vector<std::shared_ptr<Request>>& requests,
+                                        const std::vector<Process*>& members) {
   for (const auto& request : requests) {
     const std::string_view difference = disagreement(requests.front()->summary, request->summary);
-    if (!difference.empty()) return std::string(difference);
+    if (!difference.empty()) return Mismatch{.difference = std::string(difference)};
   }
-  if (requests.front()->call.operation != Operation::kAllToAll) return {};
+  if (requests.front()->call.operation != Operation::kAllToAll) return std::nullopt;
   for (const auto& from : requests) {
     for (const auto& to : requests) {
       const int64_t sent = from->call.inputs[to->rank].numel();
       const int64_t expected = to->call.outputs[from->rank].numel();
-      if (sent != expected) {
-        return fmt::format("split sizes (rank {} sends {} elements to rank {}, which expects {})",
-                           from->rank, sent, to->rank, expected);
-      }
+      if (sent == expected) continue;
+      return Mismatch{
+          .difference = "split sizes",
+          .advice = fmt::format(
+              "Here rank {} sends {} to rank {}, which expects {}. Each rank must expect from a "
+              "peer what that peer sends it, so exchange the split sizes first.",
+              members[from->rank]->record.rank(), lockstep::internal::counted(sent, "element"),
+              members[to->rank]->record.rank(), expected)};
     }
   }
-  return {};
+  return std::nullopt;
 }
 
 }  // namespace
@@ -114,10 +120,10 @@ bool Group::can_pair(const Requests& requests) {
       return false;
     }
   }
-  std::string difference = find_difference(requests);
-  if (difference.empty()) return true;
+  std::optional<Mismatch> found = find_difference(requests, members_);
+  if (!found) return true;
   if (!world_.has_cause()) {
-    Mismatch& mismatch = world_.mismatch.emplace(Mismatch{.difference = std::move(difference)});
+    Mismatch& mismatch = world_.mismatch.emplace(std::move(*found));
     for (const auto& request : requests) {
       mismatch.calls.emplace_back(&members_[request->rank]->record, request->summary);
     }

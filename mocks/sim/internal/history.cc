@@ -14,7 +14,7 @@ Span span_of(const CallSummary& call) {
   return {.name = std::string(to_string(call.operation)),
           .purpose = call.purpose,
           .arguments = describe_arguments(call),
-          .site = describe_site(call.site),
+          .site = describe_site(call),
           .group = call.group,
           .sequence = call.sequence};
 }

@@ -79,7 +79,7 @@ void Process::note_first_touch(int gpu) {
   if (killed()) return;
   const Label& label = current_label();
   std::string cause = activity.empty() ? "with a tensor" : fmt::format("during {}", activity);
-  if (label.site.line != 0) cause += " at " + describe_site(label.site);
+  if (const std::string site = describe_site(label.site); !site.empty()) cause += " at " + site;
   if (record.step >= 0) cause += fmt::format(" in step {}", record.step);
   record.gpus_touched.emplace(gpu, std::move(cause));
 }

@@ -1,5 +1,7 @@
 #include "lockstep/mocks/sim/internal/recording_backend.h"
 
+#include "lockstep/mocks/sim/internal/caller.h"
+
 namespace lockstep::test::internal {
 
 at::Device RecordingBackend::device_of(const Call& call, const Process& process) const {
@@ -17,6 +19,8 @@ at::Device RecordingBackend::device_of(const Call& call, const Process& process)
 
 void RecordingBackend::describe(const Call& call, Process& process, Request& request) {
   enforce(rules_, call);
+  const Label& label = current_label();
+  std::string caller = label.purpose.empty() && label.site.line == 0 ? describe_caller() : "";
 
   const at::Device device = device_of(call, process);
   if (device.is_cuda()) {
@@ -26,12 +30,12 @@ void RecordingBackend::describe(const Call& call, Process& process, Request& req
   }
   if (device.is_cuda() && call.operation == Operation::kBarrier) {
     process.record.barrier_devices.insert(device.index());
-    process.activity = "barrier";
+    const std::string activity = caller.empty() ? "barrier" : "barrier at " + caller;
+    process.activity = activity;
     process.gpus().touch(device.index());
     process.activity = {};
   }
 
-  const Label& label = current_label();
   if (process.probe && call.reduces()) {
     process.probe->on_reduction(call.inputs, label.purpose.empty() || label.purpose == "gradients");
   }
@@ -39,6 +43,7 @@ void RecordingBackend::describe(const Call& call, Process& process, Request& req
                      .group = id_,
                      .purpose = std::string(label.purpose),
                      .site = label.site,
+                     .caller = std::move(caller),
                      .step = process.record.step,
                      .device = device,
                      .reduce_operator = call.reduces() ? to_string(call.reduce_operator) : "",

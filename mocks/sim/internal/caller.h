@@ -1,0 +1,12 @@
+// Finds the program's own code on the stack of a plain c10d call, which states no call site.
+#pragma once
+
+#include <string>
+
+namespace lockstep::test::internal {
+
+/// "train.cc:41". Where the program has no line information, the function and how to get its line.
+/// Empty if the stack cannot be read. Any thread may call it, and each place is looked up once.
+std::string describe_caller();
+
+}  // namespace lockstep::test::internal
