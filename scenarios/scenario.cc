@@ -58,23 +58,23 @@ void train(const Document& document, const Json& setup, const internal::ModelFac
   FitOptions fit{.ckpt_path = "last"};
   if (!own_data) fit.train_dataloader = data.loader("train", in_double);
   if (auto validation = data.loader("val", in_double)) fit.val_dataloaders = *validation;
-  trainer.fit(*model, fit);
+  trainer.fit(*model, fit, {document.file.c_str(), document.line_of("trainer")});
 
   DataLoaders tests = own_data ? model->test_dataloader() : DataLoaders();
   if (auto test = data.loader("test", in_double)) tests = *test;
   if (!tests.empty()) trainer.test(*model, tests);
 }
 
-// A job that failed has a reason not to reach an event. One that completed hints at a mistyped
-// file.
-void note_unfired(const Events& events, Report& report) {
-  if (report.outcome != Outcome::kCompleted) return;
-  for (const Event& event : events.unfired()) {
-    report.findings.push_back(
-        {"event_never_fired", event.ranks,
-         fmt::format("The event at {}:{} never fired: none of its ranks began a batch at step {}. "
-                     "Steps and ranks count from 0.",
-                     fs::path(event.file).filename().string(), event.line, event.step)});
+/// A fault that never struck has proven nothing, unless that is what the file expects.
+void fail_for_missed(const std::vector<Finding>& missed, const Json& expect,
+                     ScenarioResult& result) {
+  for (const Finding& finding : missed) {
+    const auto is_its_code = [&](const Json& code) {
+      return lockstep::internal::lower_case(code.get<std::string>()) == finding.code;
+    };
+    if (std::ranges::none_of(internal::section(expect, "findings"), is_its_code)) {
+      result.unmet.push_back(finding.message);
+    }
   }
 }
 
@@ -157,13 +157,15 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
   ScenarioResult result{scenario.name, scenario.file,
                         run(run_options, [&] { train(document, setup, facts, data, events); })};
   result.mode = options.mode;
-  note_unfired(events, result.report);
+  const std::vector<Finding> missed = events.missed(result.report);
+  std::ranges::copy(missed, std::back_inserter(result.report.findings));
   for (auto& [name, tensor] : result.report.weights) {
     if (facts.parameters > 0) name.erase(0, internal::kLayersPrefix.size());
   }
   const Json& expect = internal::section(document.root, "expect");
   result.unmet =
       internal::find_unmet(expect, internal::report_json(result, expect.contains("weights")));
+  fail_for_missed(missed, expect, result);
   return result;
 }
 

@@ -281,5 +281,107 @@ TEST(Units, AreDecimalOrBinaryAsWritten) {
     EXPECT_FALSE(internal::parse_seconds(text)) << text;
 }
 
+TEST(Scenario, AnEventThatNeverHappensFailsItByName) {
+  const std::string saves = "checkpoint: {every_n_train_steps: 3}";
+  const std::string sharded = "strategy: {name: zero, stage: 3}";
+  for (const auto& [trainer, event, cause] : std::vector<std::array<std::string, 3>>{
+           {saves, "step: 1, ranks: [1], do: kill_during_checkpoint", "rank 1: no checkpoint"},
+           {saves, "step: 3, ranks: [0], do: kill_during_checkpoint", "rank 0: no checkpoint"},
+           {"", "do: kill_during_checkpoint", "any rank: no checkpoint"},
+           {"", "step: 4, do: kill", "any rank: no batch began"},
+           {"", "ranks: [2], do: throw", "rank 2: the job has 2 ranks"},
+           {"", "ranks: [1, 2], do: stall, duration: 1s", "rank 2: the job has 2 ranks"},
+           {"", "ranks: [0, 1], do: partition", "no rank on the other side"},
+           {sharded, "ranks: [0], do: perturb_weights", "rank 0: no whole parameter"}}) {
+    const std::string text = fmt::format(
+        "model: {{layers: [{{linear: [4, 4]}}, {{linear: [4, 2]}}]}}\n"
+        "trainer: {{devices: 2, max_steps: 4, {}}}\nevents: [{{{}}}]\n",
+        trainer, event);
+    const std::string name = event.substr(event.find("do: ") + 4, 4);
+    for (const RunMode mode : {RunMode::kSim, RunMode::kProcess}) {
+      EXPECT_THAT(run_text(text, {.mode = mode}).unmet,
+                  ElementsAre(Says("The event " + name, "scenario.yaml:3", cause)))
+          << text;
+    }
+    EXPECT_TRUE(run_text(text + "expect: {findings: [event_never_fired]}").passed()) << text;
+  }
+}
+
+TEST(Scenario, FailingForAnotherReasonIsNoExcuseForAnEvent) {
+  EXPECT_THAT(
+      run_text("{events: [{do: throw}, {step: 1, do: kill}], expect: {outcome: crashed}}").unmet,
+      ElementsAre(Says("The event kill", "step 1")));
+}
+
+TEST(Scenario, AnEventThatStopsTheJobNeedNotReachAllItsRanks) {
+  for (const char* action : {"kill", "throw", "kill_during_checkpoint"}) {
+    for (const RunMode mode : {RunMode::kSim, RunMode::kProcess}) {
+      const ScenarioResult result = run_text(
+          fmt::format("{{launcher: {{restarts: 1}}, trainer: {{devices: 3, max_steps: 3, "
+                      "checkpoint: {{}}}},"
+                      " events: [{{step: 1, ranks: [0, 2], do: {}}}], expect: {{restarts: 1}}}}",
+                      action),
+          {.mode = mode});
+      EXPECT_TRUE(result.passed()) << result;
+    }
+  }
+}
+
+TEST(Scenario, ADiagnosisPointsIntoItsFileOrNowhere) {
+  int pointers = 0;
+  for (const auto& file : find_scenarios("scenarios/library")) {
+    const Report report = run_scenario(read_scenario(file), {.timeline = true}).report;
+    std::ostringstream text;
+    text << report;
+    for (const Lane& lane : report.attempts.front().timeline.lanes) {
+      for (const Span& span : lane.spans) text << span.site << '\n';
+    }
+    EXPECT_THAT(text.str(), ::testing::Not(AnyOf(Says(".cc:"), Says(".h:"), Says("compile with"))))
+        << file;
+    pointers += report.message.find(file.filename().string() + ":") != std::string::npos ? 1 : 0;
+  }
+  EXPECT_GT(pointers, 5);
+  EXPECT_THAT(run_text("data: {train: {batches_per_rank: [5, 3]}}\ntrainer: {devices: 2}").report,
+              EndedIn(Outcome::kDeadlock, Says("float32[66] on cpu  scenario.yaml:2")));
+}
+
+TEST(Scenario, TakesTheOptionsForOutput) {
+  EXPECT_THAT(run_text("trainer: {enable_model_summary: true}").report.rank(0).output, Says("66"));
+  EXPECT_THAT(run_text("trainer: {enable_progress_bar: true}").report.rank(0).output,
+              Says("32/32"));
+  EXPECT_THAT(run_text("trainer: {logger: true, log_every_n_steps: 2}").report, Completed());
+  EXPECT_THAT(run_text("trainer: {log_every_n_steps: 0}").report,
+              EndedIn(Outcome::kMisconfigured, Says("log_every_n_steps", "at least 1")));
+  const auto resumed = [](const std::string& options) {
+    return run_text(
+               "{launcher: {restarts: 1}, events: [{step: 40, do: kill}], trainer: {max_epochs: "
+               "2, " +
+               options + "}}")
+        .report.rank(0)
+        .output;
+  };
+  EXPECT_THAT(resumed("enable_checkpointing: true, default_root_dir: runs/a"),
+              Says("runs/a/", "step 32"));
+  EXPECT_THAT(resumed("enable_checkpointing: true, logger: true"), Says("version_0"));
+  EXPECT_THAT(resumed("checkpoint: {every_n_epochs: 2}"), IsEmpty());
+  const ScratchFolder outside;
+  EXPECT_THAT(resumed("checkpoint: {dirpath: '" + outside.path().string() + "'}"), Says("step 32"));
+  EXPECT_TRUE(std::filesystem::is_empty(outside.path()));
+}
+
+TEST(Scenario, NullUnsetsAnOption) {
+  // An epoch has 32 batches, so an interval of 40 can only be counted across epochs.
+  const std::string text =
+      "{data: {val: {samples: 2}}, trainer: {max_steps: 40, val_check_interval: 40";
+  EXPECT_THAT(run_text(text + "}}").report, EndedIn(Outcome::kMisconfigured));
+  EXPECT_THAT(run_text(text + ", check_val_every_n_epoch: null}}").report.metrics,
+              Contains(Key("val_loss")));
+  EXPECT_EQ(run_text("{trainer: {max_steps: 3}, events: [{step: 1, do: kill}],"
+                     " launcher: {restarts: 1, after_restart: {trainer: {max_steps: null}}}}")
+                .report.rank(0)
+                .steps,
+            32);
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -1,12 +1,15 @@
 #include "lockstep/testing/events.h"
 
 #include <csignal>
+#include <map>
+#include <set>
 
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/module/module.h"
 #include "lockstep/mocks/process/internal/shared_array.h"
 #include "lockstep/mocks/sim/faults.h"
@@ -14,10 +17,75 @@
 
 namespace lockstep::test {
 
+namespace {
+
+using lockstep::internal::counted;
+using lockstep::internal::format_ranks;
+
+/// What has become of an event. Real processes write it too, and as forks they share its literals.
+struct Fate {
+  explicit Fate(const Event& event)
+      : slots(std::max<size_t>(event.ranks.size(), 1)),
+        effects(internal::make_shared_array(slots, 0)),
+        why_not(internal::make_shared_array<const char*>(
+            slots, "no batch began there at that step. Steps count from 0")) {}
+
+  bool happened() const {
+    return std::any_of(effects.get(), effects.get() + slots, [](int count) { return count > 0; });
+  }
+
+  size_t slots;  ///< One for each rank that the event lists, or else one for all together.
+  internal::SharedArray<int> effects;
+  internal::SharedArray<const char*> why_not;
+  /// The restart count and the world size of the attempt that reached its step.
+  internal::SharedArray<int> attempt = internal::make_shared_array(1, -1);
+  internal::SharedArray<int> world_size = internal::make_shared_array(1, 0);
+};
+
+/// Past the last slot if the event does not strike the rank.
+size_t slot_of(const Event& event, int rank) {
+  return std::ranges::find(event.ranks, rank) - event.ranks.begin();
+}
+
+bool strikes_all(const Event& event, int world_size) {
+  const std::set<int> ranks(event.ranks.begin(), event.ranks.end());
+  return ranks.empty() || std::distance(ranks.begin(), ranks.lower_bound(world_size)) == world_size;
+}
+
+int line_of(const Event& event, size_t index) {
+  return event.line > 0 ? event.line : static_cast<int>(index + 1);
+}
+
+/// The ranks on which an event should have happened and did not, by the reason.
+std::map<std::string, std::vector<int>> misses(const Event& event, const Fate& fate,
+                                               const Report& run) {
+  if (event.ranks.empty()) {
+    if (fate.happened()) return {};
+    return {{fate.why_not[0].load(), {}}};
+  }
+  const int attempt = fate.attempt[0];
+  const int world_size = attempt < 0 ? run.world_size : fate.world_size[0].load();
+  // What the event did to one rank may have stopped the next short of it.
+  const bool cut_short =
+      fate.happened() && (attempt < run.restarts || run.outcome != Outcome::kCompleted);
+  std::map<std::string, std::vector<int>> found;
+  for (const int rank : event.ranks) {
+    const size_t slot = slot_of(event, rank);
+    if (world_size > 0 && rank >= world_size) {
+      found[fmt::format("the job has {}, which count from 0", counted(world_size, "rank"))]
+          .push_back(rank);
+    } else if (fate.effects[slot] == 0 && !cut_short) {
+      found[fate.why_not[slot].load()].push_back(rank);
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
 struct Events::Shared {
   std::vector<Event> events;
-  /// For each event, the restart count when it fired, or -1. Real processes write it too.
-  internal::SharedArray<int> fired_in;
+  std::vector<Fate> fates;
 };
 
 class Events::Firing final : public Callback {
@@ -28,15 +96,22 @@ class Events::Firing final : public Callback {
   void on_train_batch_start(const Batch& /*batch*/, int64_t /*index*/) override {
     for (size_t i = 0; i < fired_.size(); ++i) {
       const Event& event = shared_->events[i];
-      std::atomic<int>& attempt = shared_->fired_in[i];
-      if (event.step != job().global_step() || fired_[i] || !strikes_this_rank(event) ||
-          (attempt >= 0 && attempt != restart_count())) {
+      const Fate& fate = shared_->fates[i];
+      if (event.step != job().global_step() || fired_[i]) continue;
+      const size_t slot = slot_of(event, job().global_rank());
+      if (slot == fate.slots || (fate.attempt[0] >= 0 && fate.attempt[0] != restart_count()))
         continue;
-      }
       fired_[i] = true;
-      attempt = restart_count();
-      const int line = event.line > 0 ? event.line : static_cast<int>(i + 1);
-      event.action({*this, CallSite(event.file.c_str(), line), held_, spoilers_});
+      fate.attempt[0] = restart_count();
+      fate.world_size[0] = job().world_size();
+      ++fate.effects[slot];  // First, since the action may not return.
+      const auto postpone = [&](const char* until_then) -> std::function<void()> {
+        fate.why_not[slot] = until_then;
+        --fate.effects[slot];
+        return [effects = fate.effects, slot] { ++effects[slot]; };
+      };
+      event.action({*this, CallSite(event.file.c_str(), line_of(event, i)), held_, spoilers_,
+                    strikes_all(event, job().world_size()), postpone});
     }
   }
 
@@ -45,10 +120,6 @@ class Events::Firing final : public Callback {
   }
 
  private:
-  bool strikes_this_rank(const Event& event) const {
-    return event.ranks.empty() || std::ranges::count(event.ranks, job().global_rank()) > 0;
-  }
-
   std::shared_ptr<Shared> shared_;
   std::vector<bool> fired_;
   std::vector<at::Tensor> held_;
@@ -56,7 +127,7 @@ class Events::Firing final : public Callback {
 };
 
 Events::Events(std::vector<Event> events) : shared_(std::make_shared<Shared>()) {
-  shared_->fired_in = internal::make_shared_array(events.size(), -1);
+  for (const Event& event : events) shared_->fates.emplace_back(event);
   shared_->events = std::move(events);
 }
 
@@ -65,9 +136,25 @@ CallbackPtr Events::callback() const { return std::make_shared<Firing>(shared_);
 std::vector<Event> Events::unfired() const {
   std::vector<Event> found;
   for (size_t i = 0; i < shared_->events.size(); ++i) {
-    if (shared_->fired_in[i] < 0) found.push_back(shared_->events[i]);
+    if (!shared_->fates[i].happened()) found.push_back(shared_->events[i]);
   }
   return found;
+}
+
+std::vector<Finding> Events::missed(const Report& run) const {
+  std::vector<Finding> findings;
+  for (size_t i = 0; i < shared_->events.size(); ++i) {
+    const Event& event = shared_->events[i];
+    for (const auto& [reason, ranks] : misses(event, shared_->fates[i], run)) {
+      findings.push_back(
+          {"event_never_fired", ranks,
+           fmt::format("The event {}at {}:{}, for step {}, never happened on {}: {}.",
+                       event.name.empty() ? "" : event.name + " ",
+                       std::filesystem::path(event.file).filename().string(), line_of(event, i),
+                       event.step, ranks.empty() ? "any rank" : format_ranks(ranks), reason)});
+    }
+  }
+  return findings;
 }
 
 namespace actions {
@@ -75,6 +162,17 @@ namespace {
 
 at::Tensor make_tensor(const TensorSpec& spec, const Job& job) {
   return at::ones(spec.shape, at::dtype(spec.dtype).device(spec.device.value_or(job.device())));
+}
+
+Action spoil_loss(void (*spoil)(const at::Tensor&)) {
+  return [spoil](const EventContext& context) {
+    context.spoilers.emplace_back(
+        [spoil, done = context.postpone("no backward pass from a loss followed there")](
+            const at::Tensor& loss) {
+          done();
+          spoil(loss);
+        });
+  };
 }
 
 }  // namespace
@@ -122,15 +220,11 @@ Action stop() {
 }
 
 Action detach_loss() {
-  return [](const EventContext& context) {
-    context.spoilers.emplace_back([](const at::Tensor& loss) { loss.detach_(); });
-  };
+  return spoil_loss([](const at::Tensor& loss) { loss.detach_(); });
 }
 
 Action nan_loss() {
-  return [](const EventContext& context) {
-    context.spoilers.emplace_back([](const at::Tensor& loss) { loss.mul_(std::nan("")); });
-  };
+  return spoil_loss([](const at::Tensor& loss) { loss.mul_(std::nan("")); });
 }
 
 Action perturb_weights() {
@@ -141,6 +235,7 @@ Action perturb_weights() {
       parameter.detach().add_(0.01);
       return;
     }
+    context.postpone("no whole parameter is held there");
   };
 }
 
@@ -173,11 +268,17 @@ Action stall(std::chrono::nanoseconds duration) {
 }
 
 Action partition() {
-  return [](const EventContext& /*context*/) { cut_off(); };
+  return [](const EventContext& context) {
+    if (context.strikes_all) context.postpone("it leaves no rank on the other side");
+    cut_off();
+  };
 }
 
 Action kill_during_checkpoint() {
-  return [](const EventContext& /*context*/) { kill_during_next_checkpoint(); };
+  return [](const EventContext& context) {
+    kill_during_next_checkpoint(
+        context.postpone("no checkpoint was written there from that step on"));
+  };
 }
 
 }  // namespace actions

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "lockstep/framework/callbacks/callback.h"
+#include "lockstep/mocks/report/report.h"
 
 namespace lockstep::test {
 
@@ -25,6 +26,11 @@ struct EventContext {
   std::vector<at::Tensor>& held;
   /// Applied in place to the loss of the coming backward pass.
   std::vector<std::function<void(const at::Tensor&)>>& spoilers;
+  /// Whether the event strikes every rank of the job.
+  bool strikes_all = false;
+  /// For an action whose effect comes later, or not at all. The event has then not happened on this
+  /// rank until what this returns is called. `until_then` is a string literal that says why not.
+  std::function<std::function<void()>(const char* until_then)> postpone;
 };
 
 using Action = std::function<void(const EventContext&)>;
@@ -37,6 +43,7 @@ struct Event {
   /// The call site of its collectives.
   std::string file = "event";
   int line = 0;
+  std::string name;  ///< What it does, for messages.
 };
 
 /// Make it outside the program, which is how each event fires in only one attempt of a job.
@@ -46,8 +53,11 @@ class Events {
 
   /// A new callback for one process's Trainer.
   CallbackPtr callback() const;
-  /// Those that no rank has reached in any attempt so far.
+  /// Those that have happened on no rank in any attempt so far.
   std::vector<Event> unfired() const;
+  /// The finding `event_never_fired`, with the reason, for each of those, and for each event that
+  /// missed one of its ranks though the run gave it the chance.
+  std::vector<Finding> missed(const Report& run) const;
 
  private:
   struct Shared;

@@ -328,5 +328,17 @@ TEST(Seed, IsPrintedByAFailingTestWithTheCommandThatReplaysIt) {
               Says("had seed 23", "LOCKSTEP_SEED=23 ", " --gtest_filter=Seed.IsPrintedByAFailing"));
 }
 
+TEST(Events, ThatSpoilALossHaveNotHappenedWithoutOne) {
+  const Events events({{.step = 0, .action = actions::nan_loss(), .name = "nan_loss"}});
+  const Report report = run({}, [&] {
+    Scripted model;
+    model.train = [](const Batch&, int64_t) { return at::Tensor(); };
+    Trainer(quiet({.max_epochs = 1, .callbacks = {events.callback()}})).fit(model);
+  });
+  EXPECT_THAT(events.unfired(), SizeIs(1));
+  EXPECT_THAT(events.missed(report),
+              ElementsAre(Field(&Finding::message, Says("nan_loss", "no backward pass"))));
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -22,6 +22,8 @@ void raise_signal(int signal) {
 
 void cut_off() { Process::current().record.cut_off = true; }
 
-void kill_during_next_checkpoint() { Process::current().dies_in_next_write = true; }
+void kill_during_next_checkpoint(std::function<void()> last_act) {
+  Process::current().before_death_in_checkpoint.push_back(std::move(last_act));
+}
 
 }  // namespace lockstep::test

@@ -7,6 +7,8 @@
 // Each throws Error outside a run. To stall, use the host's sleep_for.
 #pragma once
 
+#include <functional>
+
 namespace lockstep::test {
 
 /// Delivers a signal to the calling process, which dies unless its host catches that signal.
@@ -15,7 +17,8 @@ void raise_signal(int signal);
 /// From now on the calling process reaches only those that have been cut off as well.
 void cut_off();
 
-/// The calling process will die halfway through the next checkpoint that it writes.
-void kill_during_next_checkpoint();
+/// The calling process will die halfway through the next checkpoint that it writes, if it writes
+/// one. `last_act` is called just before.
+void kill_during_next_checkpoint(std::function<void()> last_act = [] {});
 
 }  // namespace lockstep::test

@@ -225,6 +225,10 @@ class Reader {
       const Json& type = type_of(entry, schema, path);
       const std::string inner = path.empty() ? entry.key : path + "." + entry.key;
       const bool nullable = type.contains("anyOf") && type["anyOf"].back()["type"] == "null";
+      if (entry.value.IsNull() && schema.contains("x-keeps-nulls")) {
+        map.push_back({entry.key, nullptr});
+        continue;
+      }
       if (entry.value.IsNull() && !nullable) {
         // Left out, an option has its default. A variable or an expectation has none.
         const bool is_variable = path.ends_with("env");

@@ -14,7 +14,7 @@ inline constexpr int64_t kMaxScenarioBytes = 4 << 20;
 inline constexpr int64_t kMaxScenarioValues = 1'000'000;
 
 /// Quoted numbers have become numbers, keywords lower case, sizes bytes and durations seconds. Keys
-/// without a value are left out.
+/// without a value are left out, unless null means something there.
 struct Document {
   std::string file;
   Json root = Json::object();

@@ -25,7 +25,8 @@ class EventReader {
             .ranks = ranks(),
             .action = action(from_["do"].get<std::string>()),
             .file = document_.file,
-            .line = document_.line_of(path_)};
+            .line = document_.line_of(path_),
+            .name = from_["do"].get<std::string>()};
   }
 
  private:

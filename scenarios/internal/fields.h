@@ -20,7 +20,8 @@ void take(const Json& from, const char* key, T& field) {
 
 template <typename T>
 void take(const Json& from, const char* key, std::optional<T>& field) {
-  if (from.contains(key)) field = from[key].get<T>();
+  if (!from.contains(key)) return;
+  field = from[key].is_null() ? std::optional<T>() : from[key].get<T>();
 }
 
 /// For a keyword that chooses between a default and one other value.

@@ -44,8 +44,9 @@ void add_layer(Sequential& net, const Json& layer) {
 
 class ScenarioModel final : public Module {
  public:
-  ScenarioModel(const Json& model, const MetricCollection& metrics)
+  ScenarioModel(const Json& model, const MetricCollection& metrics, CallSite site)
       : spec_(model),
+        site_(site),
         blank_metrics_(metrics),
         classifies_(model.value("loss", "") == "cross_entropy") {
     for (const Json& layer : layers_of(model)) add_layer(*layers_, layer);
@@ -61,7 +62,7 @@ class ScenarioModel final : public Module {
     at::Tensor loss = logged_loss("train_", batch);
     if (!automatic_optimization) {
       optimizer().zero_grad();
-      manual_backward(loss);
+      manual_backward(loss, /*retain_graph=*/false, site_);
       manual_step(optimizer());
       step_scheduler(Interval::kStep, job().global_step());
     }
@@ -78,7 +79,7 @@ class ScenarioModel final : public Module {
 
   Optimizers configure_optimizers() override { return make_optimizers(spec_, *this); }
   std::shared_ptr<Module> replicate() const override {
-    return std::make_shared<ScenarioModel>(spec_, blank_metrics_);
+    return std::make_shared<ScenarioModel>(spec_, blank_metrics_, site_);
   }
 
  private:
@@ -107,6 +108,7 @@ class ScenarioModel final : public Module {
   }
 
   const Json& spec_;
+  CallSite site_;
   MetricCollection blank_metrics_;
   bool classifies_;
   std::map<std::string, std::shared_ptr<MetricCollection>> metrics_;  ///< By their keys' prefix.
@@ -183,7 +185,8 @@ std::shared_ptr<Module> make_model(const Document& document, bool in_double) {
   const Json& spec = section(document.root, "model");
   if (spec.contains("registered")) return RegisterModel::all().at(spec["registered"]).make();
   auto model =
-      std::make_shared<ScenarioModel>(spec, make_metrics(document, check_model(document).shape));
+      std::make_shared<ScenarioModel>(spec, make_metrics(document, check_model(document).shape),
+                                      CallSite(document.file.c_str(), document.line_of("model")));
   if (!spec.contains("weights")) return model;
   if (in_double) DoublePrecision().convert_module(*model);
   const State tensors = state_dict(*model);

@@ -85,11 +85,21 @@ void take_count(const Json& from, const char* key, BatchCount& field) {
                                         : BatchCount(from[key].get<double>());
 }
 
+/// The cluster's disk is the run's scratch folder, so no path leads to a file of this machine.
+std::filesystem::path on_own_disk(const Json& from, const char* key) {
+  if (!from.contains(key)) return {};
+  const std::filesystem::path path = (std::filesystem::path("/") / from[key].get<std::string>())
+                                         .lexically_normal()
+                                         .relative_path();
+  return path.empty() ? "." : path;
+}
+
 std::vector<CallbackPtr> callbacks_of(const Json& trainer) {
   std::vector<CallbackPtr> callbacks;
   if (trainer.contains("checkpoint")) {
     const Json& from = trainer["checkpoint"];
-    ModelCheckpointOptions options;
+    ModelCheckpointOptions options{.dirpath = on_own_disk(from, "dirpath")};
+    take(from, "every_n_epochs", options.every_n_epochs);
     take(from, "every_n_train_steps", options.every_n_train_steps);
     take(from, "monitor", options.monitor);
     take_if(from, "mode", "max", options.mode, Mode::kMax);
@@ -104,6 +114,7 @@ std::vector<CallbackPtr> callbacks_of(const Json& trainer) {
     take_if(from, "mode", "max", options.mode, Mode::kMax);
     take(from, "patience", options.patience);
     take(from, "min_delta", options.min_delta);
+    take(from, "check_finite", options.check_finite);
     callbacks.push_back(std::make_shared<EarlyStopping>(options));
   }
   return callbacks;
@@ -143,6 +154,11 @@ Json setup_of(const Document& document, bool restarted) {
     setup[key] = section(document.root, key);
     if (restarted) setup[key].update(section(changes, key));
   }
+  for (const auto& [key, value] : section(changes, "trainer").items()) {
+    // That option alone is set by default, so that unsetting it is more than leaving it out.
+    if (restarted && value.is_null() && key != "check_val_every_n_epoch")
+      setup["trainer"].erase(key);
+  }
   return setup;
 }
 
@@ -177,16 +193,19 @@ void check_setup(const Document& document) {
 
 TrainerOptions trainer_options(const Json& setup) {
   const Json& from = setup["trainer"];
-  TrainerOptions options{.accelerator = from.value("accelerator", "auto"),
-                         .devices = devices_of(from, "devices"),
-                         .gpus = devices_of(from, "gpus"),
-                         .strategy = strategy_of(section(from, "strategy")),
-                         .precision = from.value("precision", "32"),
-                         .callbacks = callbacks_of(from),
-                         .logger = false,
-                         .enable_checkpointing = from.contains("checkpoint"),
-                         .enable_progress_bar = false,
-                         .enable_model_summary = false};
+  TrainerOptions options{
+      .accelerator = from.value("accelerator", "auto"),
+      .devices = devices_of(from, "devices"),
+      .gpus = devices_of(from, "gpus"),
+      .strategy = strategy_of(section(from, "strategy")),
+      .precision = from.value("precision", "32"),
+      .callbacks = callbacks_of(from),
+      .logger = from.value("logger", false),
+      .enable_checkpointing = from.value("enable_checkpointing", from.contains("checkpoint")),
+      .enable_progress_bar = from.value("enable_progress_bar", false),
+      .enable_model_summary = from.value("enable_model_summary", false),
+      .default_root_dir = on_own_disk(from, "default_root_dir")};
+  take(from, "log_every_n_steps", options.log_every_n_steps);
   take(from, "num_nodes", options.num_nodes);
   take(from, "max_epochs", options.max_epochs);
   take(from, "max_steps", options.max_steps);

@@ -102,7 +102,9 @@ Json trainer() {
       {"balance", list(integer(-kMaxFeatures, kMaxFeatures)), "The layers of each pipeline stage."},
       {"microbatches", integer(), "Of the pipeline."},
   });
-  const Json checkpoint = section({{"every_n_train_steps", integer(), ""},
+  const Json checkpoint = section({{"dirpath", text(), "On the made-up cluster's own disk."},
+                                   {"every_n_train_steps", integer(), ""},
+                                   {"every_n_epochs", integer(), ""},
                                    {"monitor", text(), ""},
                                    {"mode", mode, ""},
                                    {"save_top_k", integer(), ""},
@@ -110,7 +112,8 @@ Json trainer() {
   const Json early_stopping = section({{"monitor", text(), ""},
                                        {"mode", mode, ""},
                                        {"patience", integer(), ""},
-                                       {"min_delta", number(), ""}});
+                                       {"min_delta", number(), ""},
+                                       {"check_finite", boolean(), ""}});
   const Json options = section({
       {"accelerator", text(), "auto, cpu or gpu."},
       {"devices", devices, "A count, a list of ids, or auto."},
@@ -127,13 +130,19 @@ Json trainer() {
       {"limit_test_batches", batches, ""},
       {"limit_predict_batches", batches, ""},
       {"val_check_interval", batches, ""},
-      {"check_val_every_n_epoch", integer(), ""},
+      {"check_val_every_n_epoch", either({integer(), typed("null")}), "null counts across epochs."},
       {"num_sanity_val_steps", integer(), ""},
       {"accumulate_grad_batches", integer(), ""},
       {"gradient_clip_val", number(), ""},
       {"gradient_clip_algorithm", keyword({"norm", "value"}), ""},
       {"sync_batchnorm", boolean(), ""},
       {"fast_dev_run", either({integer(), boolean()}), ""},
+      {"logger", boolean(), "A CsvLogger. Off by default, as are the next three."},
+      {"enable_checkpointing", boolean(), "On if there is a checkpoint section."},
+      {"enable_progress_bar", boolean(), ""},
+      {"enable_model_summary", boolean(), ""},
+      {"log_every_n_steps", integer(), ""},
+      {"default_root_dir", text(), "On the made-up cluster's own disk."},
       {"checkpoint", checkpoint, "Adds a ModelCheckpoint."},
       {"early_stopping", early_stopping, "Adds an EarlyStopping."},
   });
@@ -146,8 +155,8 @@ Json launcher() {
   keys.push_back({"after_restart",
                   section({{"cluster", cluster(), ""},
                            {"launcher", section(launcher_keys(), "kind"), ""},
-                           {"trainer", trainer(), ""}}),
-                  "Keys that replace the first attempt's."});
+                           {"trainer", with(trainer(), "x-keeps-nulls", true), ""}}),
+                  "Keys that replace the first attempt's. null removes one of the trainer's."});
   Json type = section(keys, "kind");
   type["properties"]["kind"]["default"] = "local";
   return type;

@@ -127,6 +127,8 @@ void emit(YAML::Emitter& out, const Json& value) {
     out << YAML::Flow << YAML::BeginSeq;
     for (const Json& inner : value) emit(out, inner);
     out << YAML::EndSeq;
+  } else if (value.is_null()) {
+    out << YAML::Null;
   } else if (value.is_string()) {
     const auto& text = value.get_ref<const std::string&>();
     // In quotes, "1" stays text.
@@ -193,7 +195,8 @@ Json with_faults(Json scenario, const Extent& extent, uint64_t seed) {
                                        std::ranges::count_if(events, is_signal) - faults);
     scenario["launcher"]["restarts"] = std::min<int64_t>(own + faults, kMostRestarts);
     const int64_t every = draw(4);
-    if (every > 0 && !section(scenario, "trainer").contains("checkpoint")) {
+    const Json& trainer = section(scenario, "trainer");
+    if (every > 0 && !trainer.contains("checkpoint") && !trainer.contains("enable_checkpointing")) {
       scenario["trainer"]["checkpoint"]["every_n_train_steps"] = every;
     }
   }

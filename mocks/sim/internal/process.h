@@ -74,7 +74,8 @@ class Process final : public Task {
   std::string_view activity;
   std::set<int> caught_signals;
   int pending_signal = 0;
-  bool dies_in_next_write = false;
+  /// If there are any, it dies in its next checkpoint, once it has called them.
+  std::vector<std::function<void()>> before_death_in_checkpoint;
   /// Null unless a timeline was asked for.
   const std::unique_ptr<History> history;
 

@@ -33,7 +33,8 @@ class SimulatedFiles final : public FileSystem {
     // In two halves, since other processes can see a file that is being written.
     disk_.write(path, bytes.substr(0, bytes.size() / 2));
     const bool is_checkpoint = bytes.starts_with("PK");  // A zip archive, as no log is.
-    if (process_.dies_in_next_write && is_checkpoint) {
+    if (is_checkpoint && !process_.before_death_in_checkpoint.empty()) {
+      for (const auto& last_act : process_.before_death_in_checkpoint) last_act();
       process_.die("It was killed by SIGKILL while writing " + path.string() + ".");
     }
     append(path, bytes.substr(bytes.size() / 2));
