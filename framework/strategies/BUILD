@@ -40,7 +40,17 @@ lockstep_library(
 lockstep_test(
     name = "strategies_test",
     size = "medium",
-    srcs = glob(["*_test.cc"]),
+    srcs = [
+        "equivalence_test.cc",
+        "strategies_test.cc",
+        "whole_model_test.cc",
+    ],
     tags = ["gpu_tests"],
+    deps = ["//testing:support"],
+)
+
+lockstep_test(
+    name = "awkward_models_test",
+    size = "medium",
     deps = ["//testing:support"],
 )

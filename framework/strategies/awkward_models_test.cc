@@ -97,7 +97,7 @@ struct AwkwardLayer : nn::Module {
   explicit AwkwardLayer(const at::Tensor& given)
       : weight(register_parameter("weight",
                                   given.defined() ? given : torch::randn({kWidth, kWidth}) / 2)) {}
-  at::Tensor forward(const at::Tensor& x) const {
+  at::Tensor forward(const at::Tensor& x) {
     return skipped ? x : x + at::linear(x, weight, bias).tanh();
   }
   at::Tensor weight;
@@ -271,12 +271,16 @@ Report train_drawn(const Draw& draw) {
   });
 }
 
+// The 16-bit formats round to 8 and 11 bits.
+const std::map<std::string, double> kTolerances{
+    {"64", 1e-9}, {"32", 1e-4}, {"bf16-mixed", 0.04}, {"16-mixed", 0.005}};
+
 bool is_refusal(const Report& report) {
   return report.outcome == Outcome::kMisconfigured ||
          Value(report, EndedIn(Outcome::kCrashed, Says("set find_unused_parameters")));
 }
 
-TEST(AwkwardModels, EndWithOneProcesssWeightsOrAreRefused) {
+TEST(AwkwardModels, EndWithTheWeightsOfOneProcessOrAreRefused) {
   const int trials =
       lockstep::internal::parse_integer(current_host().env("LOCKSTEP_TRIALS").value_or("60"))
           .value();
@@ -289,7 +293,7 @@ TEST(AwkwardModels, EndWithOneProcesssWeightsOrAreRefused) {
     if (is_refusal(report) && !(must_train && !draw.precision.ends_with("mixed"))) continue;
     EXPECT_THAT(report, AllOf(Completed(), HasEqualReplicas()));
     if (report.outcome != Outcome::kCompleted) continue;
-    const double tolerance = draw.precision == "64" ? 1e-9 : draw.precision == "32" ? 1e-4 : 0.02;
+    const double tolerance = kTolerances.at(draw.precision);
     EXPECT_LT(distance(weights_of(report), weights_by_hand(draw)), tolerance);
     for (const Finding& finding : report.findings) {
       if (finding.code == "non_finite" && draw.scales_loss()) continue;

@@ -3,7 +3,10 @@
 #include <unordered_set>
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
+#include "lockstep/framework/errors.h"
 #include "lockstep/framework/strategies/internal/plain_reducer.h"
 #include "lockstep/framework/strategies/internal/replicas.h"
 
@@ -44,6 +47,22 @@ class DistributedDataParallel::Reducer : public internal::PlainReducer {
         names_(std::move(names)) {
     // Gloo's sums depend on an element's position, so rebuilt buckets would make resuming inexact.
     has_rebuilt_bucket_ = true;
+    remove_autograd_hooks();
+    for (size_t i = 0; i < names_.size(); ++i) {
+      auto hook = std::make_unique<torch::autograd::utils::LambdaPostHook>(
+          [this, i](const auto& outputs, const auto& /*inputs*/) {
+            on_gradient(i);
+            return outputs;
+          });
+      hooks_.emplace_back(grad_accumulators_[i]->add_post_hook(std::move(hook)),
+                          grad_accumulators_[i]);
+    }
+  }
+
+  void run_backward(const at::Tensor& loss, bool retain_graph) {
+    in_backward_ = true;
+    const auto leave = c10::make_scope_exit([this] { in_backward_ = false; });
+    loss.backward({}, retain_graph);
   }
 
   bool finished() const { return !expect_autograd_hooks_; }
@@ -74,6 +93,22 @@ class DistributedDataParallel::Reducer : public internal::PlainReducer {
   }
 
  private:
+  // A gradient that comes after its parameter has been reduced would stay on this rank. c10d
+  // notices that only while other parameters are still waiting, and does not know the name.
+  void on_gradient(size_t index) {
+    try {
+      if (!in_backward_ || !finished()) return autograd_hook(index);
+    } catch (const c10::Error& error) {
+      if (error.msg().find("ready only once") == std::string::npos) throw;
+    }
+    throw MisconfigurationError(
+        names_[index] +
+        " gets a gradient after DDP has reduced it, from a backward pass inside the backward pass, "
+        "as in recomputation. Use each parameter in one such segment and leave "
+        "find_unused_parameters off, or use strategy=zero, which allows both.");
+  }
+
+  bool in_backward_ = false;
   std::vector<std::string> names_;
 };
 
@@ -119,7 +154,7 @@ void DistributedDataParallel::backward(const at::Tensor& loss, bool retain_graph
   }
   const ScopedLabel label(kGradients, site);
   reducer_->prepare_for_backward(connected ? std::vector{loss} : std::vector<at::Tensor>{});
-  if (connected) loss.backward({}, retain_graph);
+  if (connected) reducer_->run_backward(loss, retain_graph);
   if (reducer_->finished()) return;
 
   const auto unused = reducer_->unused_by(loss);

@@ -13,7 +13,7 @@ StrategyOptions stage(int number) { return {.name = "zero", .stage = number}; }
 struct TwoWeights : Scripted {
   struct Scale : nn::Module {
     explicit Scale(int64_t index) : column(index) {}
-    at::Tensor forward(const at::Tensor& x) const {
+    at::Tensor forward(const at::Tensor& x) {
       return x * at::one_hot(at::tensor(column), 2).to(x.options()).mul(weight - 1).add(1);
     }
     int64_t column;
@@ -163,7 +163,7 @@ TEST(DerivedOptimizer, SeesWholeTensorsUnderZero) {
     using Adam::Adam;
     at::Tensor step(LossClosure /*closure*/) override {
       const at::NoGradGuard no_grad;
-      for (at::Tensor& each : parameters()) each -= 0.1 * each.norm() * each.grad();
+      for (at::Tensor& each : parameters_of(*this)) each -= 0.1 * each.norm() * each.grad();
       return {};
     }
   };
@@ -256,9 +256,10 @@ TEST(UnregisteredParameter, IsRefusedOnSeveralDevicesAndWarnedOfOnOne) {
               AllOf(Completed(), HasFinding("unregistered_parameter", HasSubstr("no checkpoint"))));
 }
 
-TEST(ASecondGradientInOneBackwardPass, CountsInThatStep) {
-  for (const StrategyOptions& strategy : {StrategyOptions{.name = "single"}, stage(1), stage(2)}) {
-    const Report report = run({.gpus_per_node = strategy.stage ? 2 : 1}, [&] {
+TEST(ASecondGradientInOneBackwardPass, CountsInThatStepOrIsRefusedByName) {
+  for (const StrategyOptions& strategy :
+       {StrategyOptions{.name = "single"}, {.name = "ddp"}, stage(1), stage(2)}) {
+    const Report report = run({.gpus_per_node = strategy.name == "single" ? 1 : 2}, [&] {
       Scripted model{Sequential()};
       const at::Tensor weight = model.register_parameter("weight", torch::ones({1}));
       const Segment scale = [&](const at::Tensor& x) { return x * weight; };
@@ -267,6 +268,10 @@ TEST(ASecondGradientInOneBackwardPass, CountsInThatStep) {
       };
       Trainer(quiet({.strategy = strategy, .max_steps = 1})).fit(model);
     });
+    if (strategy.name == "ddp") {
+      EXPECT_THAT(report, EndedIn(Outcome::kMisconfigured, HasSubstr("weight gets a gradient")));
+      continue;
+    }
     ASSERT_THAT(report, Completed());
     EXPECT_NEAR(weights_of(report).item<double>(), 1 - 0.1 * 2, 1e-6);
   }
@@ -281,7 +286,7 @@ TEST(AParameterOnAnotherRank, IsRefusedInALossOrAnEvaluationAndLeavesTheModuleAs
         return linear(model, 1).forward(linear(model, 0).forward(batch["inputs"])).sum();
       };
       model.validate = [&](const Batch& batch, int64_t index) { model.train(batch, index); };
-      const auto refused = Refuses(".weight outside the Sequential's forward pass");
+      const auto refused = Refuses("uses net.", "outside the Sequential's forward pass");
       Trainer trainer(quiet({.strategy = strategy}));
       EXPECT_THAT([&] { trainer.fit(model); }, refused);
       EXPECT_THAT([&] { trainer.validate(model, random_loader(4)); }, refused);
@@ -303,7 +308,7 @@ TEST(AParameterOnAnotherRank, IsWarnedOfInAHookUnlessOnlyItsShapeIsUsed) {
 
 TEST(ALayerThatHandsOnItsInput, TrainsUnderZeroThree) {
   struct Dropped : nn::Module {
-    at::Tensor forward(at::Tensor x) const { return x; }
+    at::Tensor forward(at::Tensor x) { return x; }
     nn::Linear inner = register_module("inner", nn::Linear(2, 2));
   };
   expect_as_alone({.name = "zero", .find_unused_parameters = true, .stage = 3},

@@ -10,6 +10,17 @@ namespace {
 thread_local std::vector<OperatorWatch*> thread_watches;
 thread_local at::CallbackHandle thread_callback = 0;
 
+// Without NDEBUG, RecordFunction::inputs() asserts a flag that a release build of LibTorch never
+// sets. An explicit instantiation may name the private member behind it.
+c10::ArrayRef<const c10::IValue> inputs_of(const at::RecordFunction& call);
+template <auto kMember>
+struct InputsOf {
+  friend c10::ArrayRef<const c10::IValue> inputs_of(const at::RecordFunction& call) {
+    return call.*kMember;
+  }
+};
+template struct InputsOf<&at::RecordFunction::inputs_>;
+
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
@@ -70,7 +81,7 @@ void OperatorWatch::look_at(const at::RecordFunction& call) const {
   if (on_collective_ && std::string_view(call.name()).starts_with("c10d::")) {
     return on_collective_();
   }
-  const auto inputs = call.inputs();
+  const auto inputs = inputs_of(call);
   const auto first =
       std::ranges::find_if(inputs, [&](const auto& each) { return name_in(each) != nullptr; });
   if (first == inputs.end()) return;

@@ -38,6 +38,13 @@ class SimulatedHost final : public Host {
     process_.record.sleeping_for.reset();
   }
 
+  // Each rank making the same permutation of a dataset would be quadratic.
+  at::Tensor same_on_every_rank(const std::string& key,
+                                const std::function<at::Tensor()>& make) override {
+    if (world_.made_for_all.first != key) world_.made_for_all = {key, make()};
+    return world_.made_for_all.second;
+  }
+
   int gpu_count() const override { return process_.gpus().device_count(); }
   GpuMemory gpu_memory(int index) const override {
     const GpuUsage usage = process_.gpus().usage(index);

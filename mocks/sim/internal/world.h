@@ -34,7 +34,8 @@ struct World {
   Time last_stamp{};  ///< Of the latest entry in any history.
   std::vector<std::vector<std::string>> commands;
   std::optional<Checks> checks;
-  std::vector<Assertion> assertions;  ///< That have failed.
+  std::vector<Assertion> assertions;                ///< That have failed.
+  std::pair<std::string, at::Tensor> made_for_all;  ///< The last of Host::same_on_every_rank.
 
   // The root cause. At most one of the two is set, by whichever came first.
   const ProcessRecord* first_failure = nullptr;
