@@ -196,6 +196,21 @@ TEST(ThawedForTheOptimizer, TrainsUnderZeroThree) {
   });
 }
 
+TEST(AParameterGroupThatIsAddedLater, IsRefusedUnderZero) {
+  const auto add_later = [](Scripted& model) {
+    model.configure = [&] {
+      return Optimizers(torch::optim::SGD(linear(model, 3).parameters(), 0.1));
+    };
+    model.train = [&](const Batch& batch, int64_t index) {
+      if (index == 1) model.optimizer().add_param_group(linear(model, 0).parameters());
+      return model.loss(batch);
+    };
+  };
+  expect_as_alone({.name = "ddp"}, add_later);
+  EXPECT_THAT(fit_arranged(stage(2), add_later),
+              EndedIn(Outcome::kMisconfigured, Says("SGD", "from the start")));
+}
+
 TEST(ALayerWithTwoNames, IsSteppedOnceOrRefusedInTwoGroups) {
   const auto twice = [](Scripted& model) {
     model.register_module("again", model.net().children()[0]);

@@ -223,6 +223,28 @@ TEST(ACheckpointAmidAnAccumulation, ResumesExactlyAndCountsEachBatchOnce) {
   }
 }
 
+TEST(ACheckpointAmidAnAccumulation, AfterAFailureResumesFromTheStartOfThatStep) {
+  const ScratchFolder folder;
+  for (const bool fails : {true, false}) {
+    Falling model(0);
+    model.train = [&](const Batch&, int64_t index) {
+      model.log("batches", 1, {.on_step = false, .reduce_fx = LogReduction::kSum});
+      if (fails && index == 5) throw Error("Out of luck.");
+      return model.weight.sum();
+    };
+    Trainer trainer(
+        quiet({.max_epochs = 1, .accumulate_grad_batches = 4, .default_root_dir = folder.path()}));
+    if (fails) {
+      EXPECT_THROW(trainer.fit(model, random_loader(16)), Error);
+      trainer.save_hpc_snapshot();
+      continue;
+    }
+    trainer.fit(model, random_loader(16));
+    EXPECT_EQ(model.weight.item<double>(), -2);
+    EXPECT_EQ(trainer.callback_metrics().at("batches"), 8);
+  }
+}
+
 TEST(MetricStatesThatCountRanks, ResumeOnFewerWithThoseThatAreGone) {
   struct PerRank : MetricOf<PerRank> {
     PerRank() {

@@ -79,11 +79,12 @@ void throw_unused_parameters(std::vector<std::string> names, bool all, CallSite 
         "set find_unused_parameters.",
         fmt::join(names, ", ")));
   }
+  const std::string file = std::filesystem::path(site.file).filename().string();
   throw Error(fmt::format(
-      "These parameters are unused: {}. The backward pass from {}:{} gave them no gradient, so the "
+      "These parameters are unused: {}. The backward pass{} gave them no gradient, so the "
       "reduction cannot finish. Use them in the loss, turn their requires_grad off, or set "
       "find_unused_parameters.",
-      fmt::join(names, ", "), std::filesystem::path(site.file).filename().string(), site.line));
+      fmt::join(names, ", "), site.line > 0 ? fmt::format(" from {}:{}", file, site.line) : ""));
 }
 
 }  // namespace lockstep::internal

@@ -16,7 +16,9 @@ namespace {
 void set_parameters(torch::optim::Optimizer& optimizer, const std::vector<at::Tensor>& parameters) {
   auto next = parameters.begin();
   for (auto& group : optimizer.param_groups()) {
-    for (at::Tensor& parameter : group.params()) parameter = *next++;
+    for (at::Tensor& parameter : group.params()) {
+      if (next != parameters.end()) parameter = *next++;
+    }
   }
 }
 
@@ -82,10 +84,17 @@ Optimizers ShardedOptimizers::unsharded() const {
 
 void ShardedOptimizers::step(torch::optim::Optimizer& optimizer) const {
   const auto entry = entries_.find(&optimizer);
-  if (entry == entries_.end() || !entry->second.steps_whole) return void(optimizer.step());
+  const std::vector<at::Tensor> slices = parameters_of(optimizer);
+  if (entry == entries_.end() || slices.size() != entry->second.parameters.size()) {
+    throw MisconfigurationError(
+        fmt::format("The {} has parameters that it did not have in configure_optimizers, and ZeRO "
+                    "has no slices "
+                    "of them for it. Give it all from the start, and freeze those that must wait.",
+                    class_of(optimizer)));
+  }
+  if (!entry->second.steps_whole) return void(optimizer.step());
 
   const std::vector<at::Tensor>& parameters = entry->second.parameters;
-  const std::vector<at::Tensor> slices = parameters_of(optimizer);
   std::vector<at::Tensor> placeholders(parameters.size());
   std::vector<at::Tensor> gradients(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -109,8 +118,9 @@ void ShardedOptimizers::step(torch::optim::Optimizer& optimizer) const {
 }
 
 void ShardedOptimizers::release() {
+  if (std::exchange(released_, true)) return;
   for (auto& [key, entry] : entries_) {
-    if (!entry.parked && !entry.steps_whole) {
+    if (!entry.steps_whole) {
       entry.parked = map_optimizer_state(
           optimizer_state(*entry.optimizer),
           [](int64_t /*index*/, const at::Tensor& slice) { return slice.cpu(); });

@@ -40,6 +40,7 @@ class ShardedOptimizers {
   };
 
   Communicator ranks_;
+  bool released_ = false;
   std::map<const torch::optim::Optimizer*, Entry> entries_;
 };
 

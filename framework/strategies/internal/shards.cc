@@ -71,8 +71,8 @@ at::Tensor join_on_rank_zero(const at::Tensor& slice, at::IntArrayRef sizes,
                              const Communicator& ranks, std::string_view purpose) {
   if (ranks.world_size() == 1) return slice.detach().view(sizes);
   return fetch_or_defer(sizes, slice.scalar_type(), [=, sizes = sizes.vec()] {
-    // A few MiB at a time, so that the whole tensor exists only once.
-    constexpr int64_t kPieceElements = 1 << 20;
+    // A MiB or two at a time, so that the whole tensor exists only once.
+    constexpr int64_t kPieceElements = 1 << 18;
     const int64_t run = run_length_of(c10::multiply_integers(sizes), ranks);
     const int64_t width = run_length_of(kPieceElements, ranks);
     const bool root = ranks.rank() == 0;

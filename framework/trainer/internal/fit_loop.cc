@@ -203,7 +203,12 @@ class FitLoop {
   void run_step() {
     if (trainable_) trainable_->check();
     optimization_->begin_step(site_);
-    for (int64_t i = 1; run_batch(i); ++i) {
+    try {
+      for (int64_t i = 1; run_batch(i); ++i) {
+      }
+    } catch (const std::exception&) {
+      optimization_->abandon_step();  // The caller may yet save a checkpoint.
+      throw;
     }
     vote_->collect();
   }

@@ -36,6 +36,10 @@ void Optimization::begin_step(CallSite site) {
   job_.strategy().begin_step(site);
 }
 
+void Optimization::abandon_step() {
+  if (step_start_ && step_start_->global_step() == job_.global_step()) step_start_->swap(job_);
+}
+
 void Optimization::between_steps(const std::function<void()>& action) {
   if (!step_start_) return action();
   step_start_->swap(job_);

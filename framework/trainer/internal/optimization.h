@@ -30,6 +30,8 @@ class Optimization {
   void sit_out(PlaceInStep place, CallSite site);
   /// Once the step's last batch has been counted.
   void end_step() { step_start_.reset(); }
+  /// After a failure: puts the job back to where the step began, unless it has been taken.
+  void abandon_step();
   /// Runs a hook that may look at the gradients.
   void watching_gradients(const std::function<void()>& hook);
 

@@ -12,6 +12,8 @@ class StepStart {
   /// Generators, metrics and buffers cost copies, and are kept only if gradients accumulate.
   explicit StepStart(Call& job);
 
+  int64_t global_step() const { return position_.global_step; }
+
   /// Exchanges what it has kept for what the job has.
   void swap(Call& job);
 
