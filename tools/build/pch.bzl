@@ -2,32 +2,44 @@
 
 load(":compile.bzl", "compile_command")
 
-def _precompiled_header_impl(ctx):
-    output = ctx.actions.declare_file(ctx.label.name + ".pch")
+# Clang leaves the virtual functions of a precompiled header's templates to its users, each of which
+# instantiates them all along with its own first template. With LibTorch that takes seconds. So a
+# second precompiled header is such a user, and keeps the result for the others.
+_ANY_INSTANTIATION = """
+template <int> void lockstep_pch_template() {}
+inline void lockstep_pch_user() { lockstep_pch_template<0>(); }
+"""
 
-    # A precompiled header names its sources by absolute path. Taking them all from the environment,
-    # and none from the checkout, keeps a cached one valid in every clone.
-    main_file = ctx.var["lockstep_environment"] + "/include/fmt/core.h"
-    flags = ["-xc++-header", "-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp"]
-    for header in ctx.attr.headers:
-        flags += ["-include", header]
+def _precompile(ctx, name, source, base = None):
+    output = ctx.actions.declare_file(name)
+    flags = ["-xc++-header", "-fpch-instantiate-templates", "-Xclang", "-fno-pch-timestamp", "-w"]
     command = compile_command(
         ctx,
-        ctx.attr.copts + flags + ["-w"],
-        source_file = main_file,
+        ctx.attr.copts + flags + (["-include-pch", base.path] if base else []),
+        source_file = "-",
         output_file = output.path,
     )
-    ctx.actions.run(
-        executable = command.compiler,
-        arguments = command.arguments,
-        inputs = command.files,
+
+    # A precompiled header names its inputs by absolute path. A source that has no file, and a
+    # working folder with one name everywhere, keep a cached one valid in every sandbox and clone.
+    ctx.actions.run_shell(
+        command = 'echo "$1" | PWD=/proc/self/cwd "${@:2}"',
+        arguments = [source, command.compiler] + command.arguments,
+        inputs = depset([base] if base else [], transitive = [command.files]),
         outputs = [output],
+        use_default_shell_env = True,
         mnemonic = "CppPrecompile",
     )
+    return output
+
+def _precompiled_header_impl(ctx):
+    includes = "\n".join(["#include <%s>" % header for header in ctx.attr.headers])
+    parsed = _precompile(ctx, ctx.label.name + ".parsed.pch", includes)
+    output = _precompile(ctx, ctx.label.name + ".pch", _ANY_INSTANTIATION, parsed)
     return [
         DefaultInfo(files = depset([output])),
         CcInfo(compilation_context = cc_common.create_compilation_context(
-            headers = depset([output]),
+            headers = depset([parsed, output]),
         )),
     ]
 
