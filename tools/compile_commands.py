@@ -15,7 +15,8 @@ def bazel(*arguments: str) -> str:
 
 def main() -> None:
     bazel("build", "//...")  # Makes the folders from which "lockstep/..." is included.
-    query = bazel("aquery", "--output=jsonproto", 'mnemonic("CppCompile", //...)')
+    options = ["--output=jsonproto", "--define=lockstep_units=no"]
+    query = bazel("aquery", *options, 'mnemonic("CppCompile", //...)')
     entries = []
     for action in json.loads(query)["actions"]:
         arguments = action["arguments"]

@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tools/build:defs.bzl", "OPTIMIZE", "lockstep_binary", "lockstep_library", "lockstep_test")
+load("//tools/build:defs.bzl", "OPTIMIZE", "lockstep_binary", "lockstep_library", "lockstep_test", "precompiled")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -67,8 +67,9 @@ cc_library(
             "-idirafter$(lockstep_cuda)/include",
             "-idirafter$(lockstep_cuda)/targets/x86_64-linux/include",
         ],
-        "//conditions:default": [],
+        "//conditions:default": precompiled().copts,
     }),
+    implementation_deps = precompiled().deps,
     include_prefix = "lockstep",
     strip_include_prefix = "/",
     visibility = ["//visibility:private"],

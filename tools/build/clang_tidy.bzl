@@ -37,6 +37,7 @@ def _clang_tidy_impl(target, ctx):
         ] + command.arguments + ["--include=" + each.path for each in sources[:-1]],
         inputs = depset(sources + [ctx.file._config], transitive = [context.headers]),
         outputs = [stamp],
+        use_default_shell_env = True,
         mnemonic = "ClangTidy",
         progress_message = "Linting %{label}",
     )
