@@ -15,6 +15,7 @@ lockstep_library(
         "internal/units.h",
         "scenario_error.h",
     ],
+    hot = False,
     torch = False,
     visibility = ["//:scenarios_and_above"],
     deps = [
@@ -99,6 +100,7 @@ lockstep_library(
         "internal/figures.h",
         "internal/markup.h",
     ],
+    hot = False,
     torch = False,
     deps = [
         "//framework:digest",
@@ -115,6 +117,7 @@ lockstep_library(
         "trace.cc",
     ],
     hdrs = ["pictures.h"],
+    hot = False,
     visibility = ["//visibility:public"],
     deps = [
         ":drawing",
@@ -127,6 +130,7 @@ lockstep_library(
     name = "variations",
     srcs = ["internal/variations.cc"],
     hdrs = ["internal/variations.h"],
+    hot = False,
     torch = False,
     deps = [
         ":format",

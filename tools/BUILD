@@ -4,6 +4,7 @@ lockstep_library(
     name = "terminal",
     srcs = ["terminal.cc"],
     hdrs = ["terminal.h"],
+    hot = False,
     torch = False,
     deps = [
         "//framework:errors",
@@ -21,6 +22,7 @@ lockstep_library(
     name = "run_command",
     srcs = ["run_command.cc"],
     hdrs = ["run_command.h"],
+    hot = False,
     deps = [
         ":local_launch",
         ":terminal",
@@ -33,6 +35,7 @@ lockstep_library(
     name = "explore_command",
     srcs = ["explore_command.cc"],
     hdrs = ["explore_command.h"],
+    hot = False,
     deps = [
         ":run_command",
         "//framework:text",
@@ -44,6 +47,7 @@ lockstep_library(
     name = "local_launch",
     srcs = ["local_launch.cc"],
     hdrs = ["local_launch.h"],
+    hot = False,
     visibility = ["//framework/host:__pkg__"],
     deps = [
         "//mocks/process:fork",
@@ -57,6 +61,7 @@ lockstep_library(
     name = "check_command",
     srcs = ["check_command.cc"],
     hdrs = ["check_command.h"],
+    hot = False,
     deps = [
         ":run_command",
         "//framework",
@@ -73,6 +78,7 @@ lockstep_library(
     name = "capture_command",
     srcs = ["capture_command.cc"],
     hdrs = ["capture_command.h"],
+    hot = False,
     deps = [
         "//framework:text",
         "//framework/cluster",
@@ -106,6 +112,7 @@ lockstep_test(
 lockstep_binary(
     name = "lockstep",
     srcs = ["main.cc"],
+    hot = False,
     torch = False,
     visibility = ["//visibility:public"],
     deps = [

@@ -30,6 +30,7 @@ lockstep_library(
         "internal/refusal.h",
         "internal/unknown.h",
     ],
+    hot = False,
     torch = False,
     visibility = [":__subpackages__"],
     deps = [
@@ -43,6 +44,7 @@ lockstep_library(
     name = "slurm",
     srcs = glob(["internal/slurm_*.cc"]),
     hdrs = glob(["internal/slurm_*.h"]),
+    hot = False,
     torch = False,
     visibility = ["//visibility:private"],
     deps = [
@@ -58,6 +60,7 @@ lockstep_library(
         "internal/process.h",
         "internal/torchrun.h",
     ],
+    hot = False,
     torch = False,
     visibility = ["//visibility:private"],
     deps = [
@@ -70,6 +73,7 @@ lockstep_library(
     name = "mpirun",
     srcs = ["internal/mpirun.cc"],
     hdrs = ["internal/mpirun.h"],
+    hot = False,
     torch = False,
     visibility = ["//visibility:private"],
     deps = [":options"],
@@ -85,6 +89,7 @@ lockstep_library(
         "internal/kubeflow.h",
         "internal/manifest.h",
     ],
+    hot = False,
     torch = False,
     visibility = ["//visibility:private"],
     deps = [
@@ -103,6 +108,7 @@ lockstep_library(
         "internal/programs.h",
         "internal/tracer.h",
     ],
+    hot = False,
     torch = False,
     visibility = ["//visibility:private"],
     deps = [
@@ -118,6 +124,7 @@ lockstep_library(
     name = "job_file",
     srcs = ["job_file.cc"],
     hdrs = ["job_file.h"],
+    hot = False,
     torch = False,
     deps = [
         ":invisible",
@@ -150,6 +157,7 @@ lockstep_library(
     name = "launcher",
     srcs = ["launcher.cc"],
     hdrs = ["launcher.h"],
+    hot = False,
     torch = False,
     deps = [
         ":job_file",

@@ -12,6 +12,7 @@ lockstep_library(
         "syntax.cc",
     ],
     hdrs = glob(["*.h"]),
+    hot = False,
     torch = False,
     visibility = ["//mocks/launchers:__pkg__"],
     deps = [
