@@ -1,5 +1,4 @@
-# Builds Lockstep on any LibTorch. docs/installing.md says how to use it. Sources are found by
-# their folders and names, so that the BUILD files stay the only list of them.
+# Builds Lockstep on any LibTorch. docs/installing.md says how to use it.
 cmake_minimum_required(VERSION 3.25)
 
 file(STRINGS framework/version.h version REGEX "kVersion")
@@ -25,46 +24,39 @@ find_package(Threads REQUIRED)
 # PyTorch ships fmt's headers among its own, and another copy would be hidden by those.
 find_path(LOCKSTEP_FMT_INCLUDE_DIR fmt/format.h HINTS ${TORCH_INCLUDE_DIRS} REQUIRED)
 
+# Any file that includes LibTorch costs many seconds, so the sources of a Bazel target compile as one
+# unit. Each target's path joins the list lockstep_<kind>_paths, and names its <path>_sources.
+macro(bazel_target kind path)
+  string(MAKE_C_IDENTIFIER ${path} unit)
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${unit})
+  list(APPEND lockstep_${kind}_paths ${path})
+  set(${path}_sources ${ARGN})
+endmacro()
+include(tools/build/targets.cmake)
+set(in_units UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+
+# Whatever is neither the framework nor the command is the harness.
+set(layers "")
+foreach(path IN LISTS lockstep_library_paths)
+  string(REGEX MATCH "^[^/]+" layer ${path})
+  list(APPEND layers ${layer})
+  if(NOT layer MATCHES "^(framework|tools)$")
+    set(layer harness)
+  endif()
+  list(APPEND lockstep_${layer}_sources ${${path}_sources})
+endforeach()
+list(REMOVE_DUPLICATES layers)
+
 # Includes read "lockstep/<path in the repository>".
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include/lockstep")
-foreach(layer framework mocks testing scenarios tools)
+foreach(layer IN LISTS layers)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${layer}"
        "${PROJECT_BINARY_DIR}/include/lockstep/${layer}" SYMBOLIC)
 endforeach()
 
-# Any file that includes LibTorch costs GCC many seconds, so the sources of each Bazel target compile
-# as one unit. clang-tidy reads them the same way, which keeps their private names apart.
-file(GLOB_RECURSE packages RELATIVE "${PROJECT_SOURCE_DIR}"
-  framework/BUILD mocks/BUILD scenarios/BUILD testing/BUILD tools/BUILD)
-foreach(package IN LISTS packages)
-  cmake_path(GET package PARENT_PATH folder)
-  file(GLOB unlisted ${folder}/*.cc ${folder}/internal/*.cc)
-  string(MAKE_C_IDENTIFIER ${folder} unit)
-  set_source_files_properties(${unlisted} PROPERTIES UNITY_GROUP ${unit})
-  file(READ ${package} rules)
-  string(REGEX MATCHALL "srcs = \\[[^]]*\\]" lists "${rules}")
-  foreach(sources IN LISTS lists)
-    string(REGEX MATCHALL "[a-z0-9_/]+\\.cc" sources "${sources}")
-    if(NOT sources)
-      continue()
-    endif()
-    list(TRANSFORM sources PREPEND ${folder}/)
-    list(GET sources 0 unit)
-    string(MAKE_C_IDENTIFIER "${unit}" unit)
-    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP "${unit}")
-  endforeach()
-endforeach()
-set(in_units UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-
-# Adds lockstep_<name> and Lockstep::<name>, from the folders that follow, less their programs.
+# Adds lockstep_<name> and Lockstep::<name>, from the sources that follow.
 function(lockstep_library name type)
-  set(sources)
-  foreach(folder IN LISTS ARGN)
-    file(GLOB_RECURSE found CONFIGURE_DEPENDS ${folder}/*.cc)
-    list(APPEND sources ${found})
-  endforeach()
-  list(FILTER sources EXCLUDE REGEX "(_test|_benchmark|_main)\\.cc$")
-  add_library(lockstep_${name} ${type} ${sources})
+  add_library(lockstep_${name} ${type} ${ARGN})
   add_library(Lockstep::${name} ALIAS lockstep_${name})
   set_target_properties(lockstep_${name} PROPERTIES EXPORT_NAME ${name} ${in_units})
   if(PROJECT_IS_TOP_LEVEL)
@@ -74,7 +66,7 @@ function(lockstep_library name type)
 endfunction()
 
 # It links only LibTorch's CPU part, so that a test gets virtual GPUs from a CUDA LibTorch too.
-lockstep_library(framework STATIC framework)
+lockstep_library(framework STATIC ${lockstep_framework_sources})
 target_compile_features(lockstep_framework PUBLIC cxx_std_20)
 target_compile_definitions(lockstep_framework PUBLIC FMT_HEADER_ONLY=1)
 target_compile_options(lockstep_framework PUBLIC  # See tools/build/bazelrc.
@@ -93,8 +85,7 @@ if(TARGET torch_cuda)
   find_path(LOCKSTEP_NCCL_INCLUDE_DIR nccl.h REQUIRED
     HINTS ${TORCH_INCLUDE_DIRS} "${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include")
   # Objects are linked before any library, so this takes the place of the framework's own nccl.cc.
-  lockstep_library(nccl OBJECT)
-  target_sources(lockstep_nccl PRIVATE framework/host/internal/nccl.cc)
+  lockstep_library(nccl OBJECT ${framework/host/nccl_sources})
   target_compile_definitions(lockstep_nccl PRIVATE USE_C10D_NCCL)
   target_include_directories(lockstep_nccl SYSTEM PRIVATE "${LOCKSTEP_NCCL_INCLUDE_DIR}")
   target_link_libraries(lockstep_nccl PUBLIC lockstep_framework torch)
@@ -108,11 +99,10 @@ if(LOCKSTEP_HARNESS)
   endif()
   find_package(yaml-cpp 0.8 REQUIRED)
   find_package(nlohmann_json 3.11 REQUIRED)
-  lockstep_library(harness STATIC mocks testing scenarios)
+  lockstep_library(harness STATIC ${lockstep_harness_sources})
   target_link_libraries(lockstep_harness PUBLIC lockstep_framework GTest::gmock
     PRIVATE yaml-cpp::yaml-cpp "$<BUILD_INTERFACE:nlohmann_json::nlohmann_json>")
-  target_precompile_headers(lockstep_harness
-    PRIVATE <fmt/ranges.h> <torch/torch.h> <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
+  target_precompile_headers(lockstep_harness REUSE_FROM lockstep_framework)
 
   # Virtual GPUs and the GoogleTest listeners register themselves, and nothing need name them.
   lockstep_library(testing INTERFACE)
@@ -120,9 +110,8 @@ if(LOCKSTEP_HARNESS)
 
   if(LOCKSTEP_COMMAND)
     find_package(CLI11 2.6 REQUIRED)
-    file(GLOB sources CONFIGURE_DEPENDS tools/*.cc)
-    list(FILTER sources EXCLUDE REGEX "(_test|/main)\\.cc$")
-    add_library(lockstep_commands STATIC ${sources})
+    add_library(lockstep_commands STATIC ${lockstep_tools_sources})
+    target_precompile_headers(lockstep_commands REUSE_FROM lockstep_framework)
     set_target_properties(lockstep_commands PROPERTIES ${in_units})
     target_link_libraries(lockstep_commands PUBLIC lockstep_harness yaml-cpp::yaml-cpp)
     add_executable(lockstep tools/main.cc)
@@ -147,5 +136,6 @@ write_basic_package_version_file(LockstepConfigVersion.cmake COMPATIBILITY AnyNe
 install(EXPORT Lockstep NAMESPACE Lockstep:: FILE LockstepTargets.cmake DESTINATION ${package})
 install(FILES "${PROJECT_BINARY_DIR}/LockstepConfig.cmake"
               "${PROJECT_BINARY_DIR}/LockstepConfigVersion.cmake" DESTINATION ${package})
-install(DIRECTORY framework mocks testing scenarios DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep
+list(REMOVE_ITEM layers tools)
+install(DIRECTORY ${layers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep
   FILES_MATCHING PATTERN "*.h" REGEX "/(library|reference|samples|testdata)$" EXCLUDE)

@@ -1,18 +1,18 @@
 # Lockstep's own tests. With LOCKSTEP_TESTS=all, ctest runs them on virtual GPUs. With gpu, only the
-# files with gated tests are built, for real GPUs, and the target gpu_tests runs those.
+# programs with gated tests are built, for real GPUs, and the target gpu_tests runs those.
 enable_testing()
 
 # Tests name their files and programs from the repository's root, so this folder mirrors it.
 set(root "${PROJECT_BINARY_DIR}/tests")
-file(COPY README.md docs examples framework mocks scenarios testing tools DESTINATION "${root}")
+file(COPY README.md docs examples ${layers} DESTINATION "${root}")
 
-# An executable at `path` under that root.
-function(lockstep_program path source)
+# The program of a Bazel target, at `path` under that root, with the libraries that follow.
+function(lockstep_program path)
   string(REPLACE / _ target ${path})
   cmake_path(GET path PARENT_PATH folder)
   cmake_path(GET path FILENAME name)
-  add_executable(${target} ${source})
-  set_target_properties(${target} PROPERTIES
+  add_executable(${target} ${${path}_sources})
+  set_target_properties(${target} PROPERTIES ${in_units}
     OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY "${root}/${folder}")
   target_link_libraries(${target} PRIVATE ${ARGN})
   set(target ${target} PARENT_SCOPE)
@@ -23,17 +23,14 @@ target_compile_options(lockstep_test_support INTERFACE -Wno-deprecated-declarati
 target_link_libraries(lockstep_test_support
   INTERFACE Lockstep::testing GTest::gmock_main nlohmann_json::nlohmann_json)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
-  examples/*_test.cc framework/*_test.cc mocks/*_test.cc scenarios/*_test.cc testing/*_test.cc
-  tools/*_test.cc)
-foreach(source IN LISTS sources)
-  string(REGEX REPLACE "\\.cc$" "" path ${source})
-  file(STRINGS ${source} gated REGEX "^LOCKSTEP_GPU_TEST|SUITE_P.Gpu,")
+foreach(path IN LISTS lockstep_gpu_test_paths lockstep_test_paths)
   if(LOCKSTEP_TESTS STREQUAL all)
-    lockstep_program(${path} ${source} lockstep_test_support lockstep_commands)
+    lockstep_program(${path} lockstep_test_support lockstep_commands)
+    # The commands link the harness too, and CMake 3.25 wants one way for both.
+    set_target_properties(${target} PROPERTIES LINK_LIBRARY_OVERRIDE_lockstep_harness WHOLE_ARCHIVE)
     add_test(NAME ${path} COMMAND ${target} WORKING_DIRECTORY "${root}")
-  elseif(gated)
-    lockstep_program(${path} ${source} lockstep_test_support Lockstep::cuda)
+  elseif(path IN_LIST lockstep_gpu_test_paths)
+    lockstep_program(${path} lockstep_test_support Lockstep::cuda)
     list(APPEND gated_programs $<TARGET_FILE:${target}>)
   else()
     continue()
@@ -48,8 +45,9 @@ foreach(source IN LISTS sources)
 endforeach()
 
 if(LOCKSTEP_TESTS STREQUAL all)
-  lockstep_program(examples/classifier examples/classifier.cc Lockstep::framework)
-  lockstep_program(framework/host/mishaps framework/host/internal/mishaps_main.cc Lockstep::framework)
+  foreach(path IN LISTS lockstep_binary_paths)
+    lockstep_program(${path} Lockstep::framework lockstep_commands CLI11::CLI11)
+  endforeach()
   add_test(NAME scenarios/library COMMAND lockstep run "${root}/scenarios/library")
 else()
   add_custom_target(gpu_tests USES_TERMINAL WORKING_DIRECTORY "${root}"
