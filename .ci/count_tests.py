@@ -1,4 +1,7 @@
-"""Counts the test cases of a `bazel test` run, from its build event file."""
+"""Counts the test cases of a `bazel test` run, from its build event file.
+
+Each further argument is the verdict of one more check: passed, failed or skipped.
+"""
 
 import json
 import sys
@@ -20,7 +23,7 @@ def count_cases(report: Path) -> Counter[str]:
     return counts
 
 
-def main(events: Path) -> int:
+def main(events: Path, verdicts: list[str]) -> int:
     total: Counter[str] = Counter()
     not_run: set[str] = set()
     for line in events.read_text().splitlines():
@@ -37,9 +40,11 @@ def main(events: Path) -> int:
                 counts["failed"] = max(counts["failed"], 1)
             total += counts
     total["failed"] += len(not_run)  # Test programs that did not build.
+    bazel_ran_tests = total["passed"] > 0
+    total.update(verdicts)
     print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
-    return 1 if total["failed"] or not total["passed"] else 0
+    return 0 if bazel_ran_tests and not total["failed"] else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
