@@ -21,8 +21,8 @@ lockstep_library(
     deps = [
         "//framework:errors",
         "//framework:text",
-        "//mocks/launchers:invisible",
-        "//mocks/launchers:json_escapes",
+        "//job_files:invisible",
+        "//job_files:json_escapes",
         "//third_party:yaml",
     ],
 )

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/mocks/launchers/launch.h"
+#include "lockstep/job_files/launch.h"
 #include "lockstep/mocks/process/mode.h"
 #include "lockstep/mocks/report/report.h"
 #include "lockstep/scenarios/scenario_error.h"

@@ -43,7 +43,7 @@ lockstep_library(
     hdrs = ["internal/refused.h"],
     visibility = ["//tools:__pkg__"],
     deps = [
-        "//mocks/launchers:job_file",
+        "//job_files:job_file",
         "//mocks/report",
     ],
 )

@@ -66,7 +66,7 @@ lockstep_library(
         ":run_command",
         "//framework",
         "//framework:text",
-        "//mocks/launchers:job_file",
+        "//job_files:job_file",
         "//mocks/sim",
         "//scenarios",
         "//testing:refused",
@@ -98,7 +98,7 @@ lockstep_test(
     ],
     data = [
         "//examples:classifier",
-        "//mocks/launchers:testdata",
+        "//job_files:testdata",
     ],
     deps = [
         ":capture_command",

@@ -12,8 +12,8 @@
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/internal/text.h"
-#include "lockstep/mocks/gpu/visible_devices.h"
-#include "lockstep/mocks/launchers/launch.h"
+#include "lockstep/job_files/launch.h"
+#include "lockstep/job_files/visible_devices.h"
 
 namespace lockstep::tools {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/lockstep.h"
-#include "lockstep/mocks/launchers/job_file.h"
+#include "lockstep/job_files/job_file.h"
 #include "lockstep/mocks/sim/simulation.h"
 #include "lockstep/scenarios/scenario.h"
 #include "lockstep/testing/internal/refused.h"

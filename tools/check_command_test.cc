@@ -16,7 +16,7 @@ using ::testing::AllOf;
 using ::testing::ContainsRegex;
 using ::testing::HasSubstr;
 
-std::string sample(const std::string& name) { return "mocks/launchers/testdata/" + name; }
+std::string sample(const std::string& name) { return "job_files/testdata/" + name; }
 
 std::string script(const std::string& body) {
   const std::string path = ::testing::TempDir() + "/job.sh";

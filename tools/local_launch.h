@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/mocks/launchers/launch.h"
+#include "lockstep/job_files/launch.h"
 
 namespace lockstep::tools {
 

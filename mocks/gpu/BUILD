@@ -15,16 +15,10 @@ lockstep_library(
 
 lockstep_library(
     name = "visible_devices",
-    srcs = ["visible_devices.cc"],
     hdrs = ["visible_devices.h"],
     torch = False,
     visibility = ["//visibility:public"],
-)
-
-lockstep_test(
-    name = "visible_devices_test",
-    torch = False,
-    deps = [":visible_devices"],
+    deps = ["//job_files:visible_devices"],
 )
 
 lockstep_test(

@@ -3,16 +3,16 @@
 #include <algorithm>
 
 #include "lockstep/framework/internal/text.h"
-#include "lockstep/mocks/launchers/internal/kubeflow.h"
-#include "lockstep/mocks/launchers/internal/mpirun.h"
-#include "lockstep/mocks/launchers/internal/refusal.h"
-#include "lockstep/mocks/launchers/internal/shell/shell.h"
-#include "lockstep/mocks/launchers/internal/slurm_job.h"
-#include "lockstep/mocks/launchers/internal/slurm_options.h"
-#include "lockstep/mocks/launchers/internal/slurm_step.h"
-#include "lockstep/mocks/launchers/internal/slurm_time.h"
-#include "lockstep/mocks/launchers/internal/torchrun.h"
-#include "lockstep/mocks/launchers/job_file.h"
+#include "lockstep/job_files/internal/kubeflow.h"
+#include "lockstep/job_files/internal/mpirun.h"
+#include "lockstep/job_files/internal/refusal.h"
+#include "lockstep/job_files/internal/shell/shell.h"
+#include "lockstep/job_files/internal/slurm_job.h"
+#include "lockstep/job_files/internal/slurm_options.h"
+#include "lockstep/job_files/internal/slurm_step.h"
+#include "lockstep/job_files/internal/slurm_time.h"
+#include "lockstep/job_files/internal/torchrun.h"
+#include "lockstep/job_files/job_file.h"
 
 namespace lockstep::test {
 namespace {

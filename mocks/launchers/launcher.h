@@ -13,7 +13,7 @@
 #include <variant>
 #include <vector>
 
-#include "lockstep/mocks/launchers/launch.h"
+#include "lockstep/job_files/launch.h"
 
 namespace lockstep::test {
 

@@ -10,7 +10,7 @@
 #include <gmock/gmock.h>
 
 #include "lockstep/framework/plan/resolve.h"
-#include "lockstep/mocks/gpu/visible_devices.h"
+#include "lockstep/job_files/visible_devices.h"
 #include "lockstep/mocks/launchers/fake_machine.h"
 
 namespace lockstep::test {
@@ -122,7 +122,7 @@ TEST(Launchers, NodesMayHaveUnequalGpuCounts) {
 }
 
 TEST(Launchers, AJobFileRunsOnTheGivenClusterAndOptionsOverruleIt) {
-  const std::filesystem::path folder = "mocks/launchers/testdata";
+  const std::filesystem::path folder = "job_files/testdata";
   const Cluster cluster = cluster_of({8, 8});
   expect_one_rank_per_gpu(
       resolve_all(SlurmLauncher{.script = folder / "tasks_per_node.sbatch"}, cluster), 8);

@@ -12,8 +12,8 @@
 #include <yaml-cpp/yaml.h>
 
 #include "lockstep/framework/internal/text.h"
-#include "lockstep/mocks/launchers/internal/invisible.h"
-#include "lockstep/mocks/launchers/internal/json_escapes.h"
+#include "lockstep/job_files/internal/invisible.h"
+#include "lockstep/job_files/internal/json_escapes.h"
 #include "lockstep/scenarios/internal/units.h"
 #include "lockstep/scenarios/scenario_error.h"
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "lockstep/mocks/launchers/job_file.h"
+#include "lockstep/job_files/job_file.h"
 #include "lockstep/mocks/report/report.h"
 
 namespace lockstep::test::internal {

@@ -23,7 +23,7 @@ lockstep_library(
             "//mocks/gpu:visible_devices",
         ],
         "host_lists": ["//framework/cluster:host_list"],
-        "job_files": ["//mocks/launchers:job_file"],
+        "job_files": ["//job_files:job_file"],
         "quantities": ["//scenarios:format"],
     }.items()
 ]

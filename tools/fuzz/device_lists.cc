@@ -3,7 +3,7 @@
 #include <set>
 
 #include "lockstep/framework/devices/internal/selection.h"
-#include "lockstep/mocks/gpu/visible_devices.h"
+#include "lockstep/job_files/visible_devices.h"
 #include "lockstep/tools/fuzz/fuzzer.h"
 
 void lockstep::fuzzing::fuzz(const std::string& text) {

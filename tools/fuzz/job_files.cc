@@ -1,7 +1,7 @@
 // A script or a manifest, and after a zero byte sbatch's options. A job that is accepted must run
 // on its own cluster.
 
-#include "lockstep/mocks/launchers/job_file.h"
+#include "lockstep/job_files/job_file.h"
 #include "lockstep/tools/fuzz/fuzzer.h"
 
 void lockstep::fuzzing::fuzz(const std::string& text) {

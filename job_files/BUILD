@@ -1,0 +1,190 @@
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
+
+package(default_visibility = ["//visibility:public"])
+
+lockstep_library(
+    name = "launch",
+    hdrs = ["launch.h"],
+    torch = False,
+    deps = ["//framework/host:machine"],
+)
+
+lockstep_library(
+    name = "visible_devices",
+    srcs = ["visible_devices.cc"],
+    hdrs = ["visible_devices.h"],
+    torch = False,
+)
+
+lockstep_library(
+    name = "options",
+    srcs = [
+        "internal/options.cc",
+        "internal/unknown.cc",
+    ],
+    hdrs = [
+        "internal/options.h",
+        "internal/refusal.h",
+        "internal/unknown.h",
+    ],
+    hot = False,
+    torch = False,
+    visibility = [
+        ":__subpackages__",
+        "//mocks/launchers:__pkg__",
+    ],
+    deps = [
+        ":launch",
+        "//framework:errors",
+        "//framework:text",
+    ],
+)
+
+lockstep_library(
+    name = "slurm",
+    srcs = glob(["internal/slurm_*.cc"]),
+    hdrs = glob(["internal/slurm_*.h"]),
+    hot = False,
+    torch = False,
+    visibility = ["//mocks/launchers:__pkg__"],
+    deps = [
+        ":options",
+        "//framework/cluster:host_list",
+    ],
+)
+
+lockstep_library(
+    name = "torchrun",
+    srcs = ["internal/torchrun.cc"],
+    hdrs = [
+        "internal/process.h",
+        "internal/torchrun.h",
+    ],
+    hot = False,
+    torch = False,
+    visibility = ["//mocks/launchers:__pkg__"],
+    deps = [
+        ":options",
+        ":visible_devices",
+    ],
+)
+
+lockstep_library(
+    name = "mpirun",
+    srcs = ["internal/mpirun.cc"],
+    hdrs = ["internal/mpirun.h"],
+    hot = False,
+    torch = False,
+    visibility = ["//mocks/launchers:__pkg__"],
+    deps = [":options"],
+)
+
+lockstep_library(
+    name = "kubeflow",
+    srcs = [
+        "internal/kubeflow.cc",
+        "internal/manifest.cc",
+    ],
+    hdrs = [
+        "internal/kubeflow.h",
+        "internal/manifest.h",
+    ],
+    hot = False,
+    torch = False,
+    visibility = ["//mocks/launchers:__pkg__"],
+    deps = [
+        ":slurm",
+        "//third_party:yaml",
+    ],
+)
+
+lockstep_library(
+    name = "tracer",
+    srcs = [
+        "internal/programs.cc",
+        "internal/tracer.cc",
+    ],
+    hdrs = [
+        "internal/programs.h",
+        "internal/tracer.h",
+    ],
+    hot = False,
+    torch = False,
+    visibility = ["//visibility:private"],
+    deps = [
+        ":invisible",
+        ":mpirun",
+        ":slurm",
+        ":torchrun",
+        "//mocks/launchers/internal/shell",
+    ],
+)
+
+lockstep_library(
+    name = "job_file",
+    srcs = ["job_file.cc"],
+    hdrs = ["job_file.h"],
+    hot = False,
+    torch = False,
+    deps = [
+        ":invisible",
+        ":json_escapes",
+        ":kubeflow",
+        ":launch",
+        ":tracer",
+    ],
+)
+
+lockstep_library(
+    name = "invisible",
+    srcs = ["internal/invisible.cc"],
+    hdrs = ["internal/invisible.h"],
+    torch = False,
+    visibility = ["//scenarios:__pkg__"],
+    deps = ["//framework:text"],
+)
+
+lockstep_library(
+    name = "json_escapes",
+    srcs = ["internal/json_escapes.cc"],
+    hdrs = ["internal/json_escapes.h"],
+    torch = False,
+    visibility = ["//scenarios:__pkg__"],
+    deps = ["//framework:text"],
+)
+
+lockstep_library(
+    name = "replaced",
+    testonly = True,
+    hdrs = ["internal/replaced.h"],
+    torch = False,
+    visibility = ["//mocks/launchers:__pkg__"],
+)
+
+filegroup(
+    name = "testdata",
+    testonly = True,
+    srcs = glob(["testdata/*"]),
+    visibility = [
+        "//mocks/launchers:__pkg__",
+        "//tools:__pkg__",
+    ],
+)
+
+lockstep_test(
+    name = "job_files_test",
+    srcs = [
+        "job_file_test.cc",
+        "visible_devices_test.cc",
+    ],
+    data = [":testdata"],
+    torch = False,
+    deps = [
+        ":job_file",
+        ":replaced",
+        ":visible_devices",
+        "//framework/plan:resolve",
+        "//mocks/launchers:fake_machine",
+        "//mocks/launchers:launcher",
+    ],
+)

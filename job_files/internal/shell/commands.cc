@@ -1,0 +1,259 @@
+// Shell: assignments, builtins and other simple commands.
+
+#include <algorithm>
+#include <sstream>
+#include <utility>
+
+#include <fmt/ranges.h>
+
+#include "lockstep/framework/internal/text.h"
+#include "lockstep/job_files/internal/shell/conditions.h"
+#include "lockstep/job_files/internal/shell/filters.h"
+#include "lockstep/job_files/internal/shell/shell.h"
+
+namespace lockstep::test::launchers {
+namespace {
+
+/// The length of "NAME=", "NAME+=" or "NAME[INDEX]=" at the start of a word, or 0.
+size_t assignment_length(std::string_view word) {
+  const size_t name = name_length(word);
+  if (name == 0) return 0;
+  const std::string_view rest = word.substr(name);
+  if (rest.starts_with('[') && rest.find("]=") != std::string_view::npos)
+    return word.find("]=") + 2;
+  return rest.starts_with("+=") ? name + 2 : rest.starts_with('=') ? name + 1 : 0;
+}
+
+std::vector<std::string> texts_of(const Words& words) {
+  std::vector<std::string> texts;
+  texts.reserve(words.size());
+  for (const Word& word : words) texts.push_back(word.text);
+  return texts;
+}
+
+bool declares(std::string_view name) {
+  return name == "export" || name == "declare" || name == "typeset" || name == "local" ||
+         name == "readonly";
+}
+
+}  // namespace
+
+std::optional<std::string> Shell::assign(const Word& word) {
+  const size_t length = assignment_length(word.text);
+  if (length == 0) return std::nullopt;
+  std::string name = word.text.substr(0, name_length(word.text));
+  const std::string value = word.text.substr(length);
+  std::vector<std::string> items;
+  if (length > name.size() + 1) items = scope_.items(name);
+  for (const auto& item : items) budget_.spend(30 + std::ssize(item), word.line);
+
+  if (word.text[name.size()] == '[') {
+    const std::string subscript = word.text.substr(name.size() + 1, length - name.size() - 3);
+    const auto index =
+        lockstep::internal::parse_integer<size_t>(expander(word.line).arithmetic(subscript));
+    if (!index || *index > items.size() ||
+        (name_length(subscript) == subscript.size() && scope_.items(subscript).empty())) {
+      items = {unknown(word.text)};  // Arrays with gaps or named keys are not followed.
+    } else {
+      items.resize(std::max(items.size(), *index + 1));
+      items[*index] = expander(word.line).text(value);
+    }
+  } else if (value.starts_with('(') && value.ends_with(')')) {
+    // Read as commands, each line of the list gives its words.
+    const Statement lines = parse_script(value.substr(1, value.size() - 2), word.line);
+    for (const Statement& line : lines.children) {
+      for (Word& item : expand(line, 0)) items.push_back(std::move(item.text));
+    }
+  } else {
+    items.resize(std::max<size_t>(items.size(), 1));
+    items.front() += expander(word.line).text(value);
+  }
+  scope_.set(name, std::move(items));
+  if (Scope::Variable& variable = scope_.variables[name]; !variable.readonly)
+    variable.line = word.line;
+  return name;
+}
+
+Words Shell::expand(const Statement& statement, size_t first) {
+  const bool splits = statement.words.empty() || statement.words.front().text != "[[";
+  Words words;
+  for (const Word& word : std::span(statement.words).subspan(first)) {
+    Expander expand = expander(word.line);
+    for (auto& text : splits ? expand.fields(word.text) : std::vector{expand.text(word.text)}) {
+      words.push_back({std::move(text), word.line});
+    }
+  }
+  return words;
+}
+
+// An attribute that the command does not name stays as it is.
+void Shell::declare(const Words& raw) {
+  const std::string& command = raw.front().text;
+  std::string on = command == "export" ? "x" : command == "readonly" ? "r" : "";
+  std::string off;
+  auto rest = std::span(raw).subspan(1);
+  for (; !rest.empty() && matches("[-+]*", rest.front().text); rest = rest.subspan(1)) {
+    (rest.front().text.front() == '-' ? on : off) += rest.front().text;
+  }
+  const auto has = [](const std::string& flags, const char* letters) {
+    return flags.find_first_of(letters) != std::string::npos;
+  };
+  const bool is_declare = command != "export" && command != "readonly";
+  if (has(on, is_declare ? "fFp" : "f")) return;  // These are about functions, or only print.
+  if (command == "export" && has(on, "n")) off += 'x';
+  const bool is_local = is_declare && !has(on, "g") && !hidden_.empty();
+
+  const auto hide = [&](const std::string& name) {
+    if (is_local) hidden_.back().emplace(name, scope_.variables[name]);
+  };
+  const auto mark = [&](const std::string& name, bool assigned) {
+    Scope::Variable& variable = scope_.variables[name];
+    variable.exported = !has(off, "x") && (variable.exported || has(on, "x"));
+    variable.exported |= assigned && is_declare && scope_.export_all;
+    variable.readonly |= has(on, "r");
+  };
+  for (const Word& word : rest) {
+    if (assignment_length(word.text) > 0) {
+      hide(word.text.substr(0, name_length(word.text)));
+      mark(*assign(word), /*assigned=*/true);
+      continue;
+    }
+    for (const std::string& text : expander(word.line).fields(word.text)) {
+      const std::string name = text.substr(0, name_length(text));
+      if (name.empty()) continue;
+      hide(name);
+      if (name.size() < text.size()) scope_.set(name, {text.substr(name.size() + 1)});
+      mark(name, /*assigned=*/name.size() < text.size());
+    }
+  }
+}
+
+Shell::Status Shell::command(const Statement& statement, Streams& io) {
+  const Words& raw = statement.words;
+  size_t assignments = 0;
+  while (assignments < raw.size() && assignment_length(raw[assignments].text) > 0) ++assignments;
+  if (assignments == raw.size()) {
+    for (const Word& word : raw) assign(word);
+    return Status::kTrue;
+  }
+  if (declares(raw.front().text)) {
+    declare(raw);
+    return Status::kTrue;
+  }
+
+  Words words = expand(statement, assignments);
+  const auto program = std::ranges::find_if(
+      words, [](const Word& word) { return !with_unset_as_empty(word.text).empty(); });
+  words.erase(words.begin(), program);
+  if (words.empty()) return Status::kTrue;
+
+  // Assignments before a command hold for that command alone.
+  std::map<std::string, Scope::Variable> outer;
+  for (const Word& word : std::span(raw).first(assignments)) {
+    const std::string name = word.text.substr(0, name_length(word.text));
+    outer.emplace(name, scope_.variables[name]);
+    assign(word);
+    scope_.variables[name].exported = true;
+  }
+  std::optional<Status> status = builtin(statement, words, io);
+  if (!status) {
+    budget_.spend(scope_.bytes() + 50 * std::ssize(scope_.variables), statement.line);
+    io.output += runner_({std::move(words), scope_.environment(), background_, scope_.lines()});
+  }
+  for (auto& [name, variable] : outer) scope_.variables[name] = std::move(variable);
+  return status.value_or(Status::kAssumed);
+}
+
+std::optional<Shell::Status> Shell::builtin(const Statement& statement, const Words& words,
+                                            Streams& io) {
+  const std::vector<std::string> texts = texts_of(words);
+  const std::string& name = texts.front();
+  const auto arguments = std::span(texts).subspan(1);
+  static const std::map<std::string, Jump> kJumps = {{"break", Jump::kBreak},
+                                                     {"continue", Jump::kContinue},
+                                                     {"return", Jump::kReturn},
+                                                     {"exit", Jump::kExit}};
+
+  if (const auto function = functions_.find(name); function != functions_.end()) {
+    const auto body = function->second;  // The function may define itself anew.
+    return call(*body, words, io);
+  }
+  if (name == "false") return Status::kFalse;
+  if (name == "test" || name == "[" || name == "[[") {
+    const bool closed = name != "test" && !arguments.empty();
+    const auto holds =
+        evaluate_condition(arguments.first(arguments.size() - (closed ? 1 : 0)), name == "[[");
+    return !holds ? Status::kUnknown : *holds ? Status::kTrue : Status::kFalse;
+  }
+  if (name == "read" || name == "mapfile" || name == "readarray") {
+    read(name, arguments, io);
+    return Status::kAssumed;
+  }
+
+  if (const auto jump = kJumps.find(name); jump != kJumps.end()) {
+    jump_ = jump->second;
+  } else if (name == "unset") {
+    for (const std::string& variable : arguments) {
+      if (!scope_.variables[variable].readonly) scope_.variables.erase(variable);
+    }
+  } else if (name == "let") {
+    for (const std::string& expression : arguments) expander(statement.line).arithmetic(expression);
+  } else if (name == "shift") {
+    const size_t count = lockstep::internal::parse_integer<size_t>(texts.back()).value_or(1);
+    auto& kept = scope_.arguments;
+    kept.erase(kept.begin(), kept.begin() + std::min(count, kept.size()));
+  } else if (name == "set" && !arguments.empty() && arguments.front() == "--") {
+    scope_.arguments.assign(arguments.begin() + 1, arguments.end());
+  } else if (name == "set") {
+    for (const std::string& flags : arguments) {
+      if (matches("[-+]*a*", flags) && !flags.starts_with("--"))
+        scope_.export_all = flags[0] == '-';
+    }
+  } else if (name == "eval") {
+    io.output += run(fmt::format("{}", fmt::join(arguments, " ")), statement.line);
+    return Status::kAssumed;
+  } else if (const auto output = run_filter(texts, io.input, budget_, statement.line)) {
+    io.output += *output;
+  } else if (name != "true" && name != ":") {
+    return std::nullopt;
+  }
+  return Status::kTrue;
+}
+
+Shell::Status Shell::call(const Statement& function, const Words& words, Streams& io) {
+  auto outer = std::exchange(scope_.arguments, texts_of(words));
+  scope_.arguments.erase(scope_.arguments.begin());
+  hidden_.emplace_back();
+  execute(function, io);
+  for (auto& [name, variable] : hidden_.back()) scope_.variables[name] = std::move(variable);
+  hidden_.pop_back();
+  if (jump_ == Jump::kReturn) jump_ = Jump::kNone;
+  scope_.arguments = std::move(outer);
+  return Status::kAssumed;
+}
+
+void Shell::read(const std::string& name, std::span<const std::string> arguments, Streams& io) {
+  std::vector<std::string> names;
+  bool array = name != "read";
+  for (const std::string& argument : arguments) {
+    array = array || matches("-*a", argument);
+    if (name_length(argument) > 0) names.push_back(argument);
+  }
+  budget_.spend(4 * std::ssize(io.input), 0);
+  std::vector<std::string> items = {io.input};
+  if (!doubt(io.input)) {
+    std::string text = name == "read" ? io.input.substr(0, io.input.find('\n')) : io.input;
+    for (const std::string& separators : scope_.items("IFS")) {
+      for (const char separator : separators) std::ranges::replace(text, separator, ' ');
+    }
+    items.clear();
+    std::istringstream stream(text);
+    for (std::string item; stream >> item;) items.push_back(item);
+  }
+  for (size_t i = 0; i < names.size(); ++i) {
+    const std::string item = doubt(io.input) ? io.input : i < items.size() ? items[i] : "";
+    scope_.set(names[i], array ? items : std::vector{item});
+  }
+}
+
+}  // namespace lockstep::test::launchers

@@ -1,0 +1,17 @@
+// What the small text programs of job scripts would print: echo, head, cut, awk and their kin, in
+// the forms that pick a host, count GPUs or work out a port.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "lockstep/job_files/internal/shell/scope.h"
+
+namespace lockstep::test::launchers {
+
+/// Nothing if `words` run another program. A form that is not followed here gives a mark.
+std::optional<std::string> run_filter(std::span<const std::string> words, const std::string& input,
+                                      Budget& budget, int line);
+
+}  // namespace lockstep::test::launchers

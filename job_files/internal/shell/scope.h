@@ -1,0 +1,106 @@
+// The variables of a shell, and the limit on the work that reading a script may take.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "lockstep/framework/host/variables.h"
+#include "lockstep/job_files/internal/refusal.h"
+#include "lockstep/job_files/internal/shell/syntax.h"
+#include "lockstep/job_files/internal/unknown.h"
+
+namespace lockstep::test::launchers {
+
+struct Scope {
+  struct Variable {
+    std::vector<std::string> items;  ///< A plain variable has one, and a declared one none.
+    bool exported = false;
+    bool readonly = false;
+    int line = 0;  ///< Of the last assignment, or 0 if it was inherited.
+    bool operator==(const Variable&) const = default;
+  };
+
+  std::map<std::string, Variable, std::less<>> variables;
+  std::vector<std::string> arguments;  ///< $1 and on.
+  bool export_all = false;             ///< set -a
+
+  void set(const std::string& name, std::vector<std::string> items) {
+    Variable& variable = variables[name];
+    if (variable.readonly) return;
+    variable.items = std::move(items);
+    variable.exported |= export_all;
+  }
+
+  const std::vector<std::string>& items(std::string_view name) const {
+    static const std::vector<std::string> kNone;
+    const auto found = variables.find(name);
+    return found == variables.end() ? kNone : found->second.items;
+  }
+
+  Variables environment() const {
+    Variables env;
+    for (const auto& [name, variable] : variables) {
+      if (variable.exported && !variable.items.empty()) {
+        env.emplace_hint(env.end(), name, variable.items.front());
+      }
+    }
+    return env;
+  }
+
+  /// Where each exported variable was assigned.
+  std::map<std::string, int> lines() const {
+    std::map<std::string, int> found;
+    for (const auto& [name, variable] : variables) {
+      if (variable.exported && variable.line > 0) found.emplace(name, variable.line);
+    }
+    return found;
+  }
+
+  int64_t bytes() const {
+    int64_t total = 0;
+    for (const auto& [name, variable] : variables) {
+      for (const auto& item : variable.items) total += std::ssize(item) + std::ssize(name);
+    }
+    return total;
+  }
+};
+
+/// Shared by all the shells of a job, so that no script can loop, recurse or grow without bound.
+class Budget {
+ public:
+  /// About the bytes handled. A statement, a word or a process counts for its overhead too.
+  void spend(int64_t units, int line) {
+    left_ -= units;
+    if (left_ < 0) refuse(line, "The script takes too much work to follow. Simplify its loops.");
+  }
+
+  /// A launcher earns the work that its processes need.
+  void grant(int64_t units) { left_ += units; }
+
+  /// Stands for $RANDOM and its kin: another number each time, and the same in every reading.
+  int arbitrary_number() { return number_ = (number_ * 421 + 1663) % 32768; }
+
+  class Nested {
+   public:
+    Nested(Budget& budget, int line) : budget_(budget) {
+      if (budget.depth_ == 4 * kMaxNesting)
+        refuse(line, "The script recurses too deeply to follow.");
+      ++budget.depth_;
+    }
+    Nested(const Nested&) = delete;
+    Nested& operator=(const Nested&) = delete;
+    ~Nested() { --budget_.depth_; }
+
+   private:
+    Budget& budget_;
+  };
+
+ private:
+  int64_t left_ = 64'000'000;
+  int depth_ = 0;
+  int number_ = 0;
+};
+
+}  // namespace lockstep::test::launchers

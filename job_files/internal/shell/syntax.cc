@@ -1,0 +1,386 @@
+#include "lockstep/job_files/internal/shell/syntax.h"
+
+#include <algorithm>
+#include <cctype>
+#include <initializer_list>
+#include <utility>
+
+#include "lockstep/framework/internal/text.h"
+#include "lockstep/job_files/internal/refusal.h"
+#include "lockstep/job_files/internal/unknown.h"
+
+namespace lockstep::test::launchers {
+namespace {
+
+using Kind = Statement::Kind;
+constexpr size_t kNone = std::string_view::npos;
+
+void check_depth(int depth, int line) {
+  if (depth > kMaxNesting) refuse(line, "The script nests more than {} levels deep.", kMaxNesting);
+}
+
+size_t skip(std::string_view text, size_t at, int line, int depth) {
+  check_depth(depth, line);
+  if (const size_t mark = mark_length(text.substr(at))) return at + mark;
+  if (text[at] == '\\') return std::min(at + 2, text.size());
+  const bool dollar = text.substr(at).starts_with("$(") || text.substr(at).starts_with("${");
+  const char open = text[at + (dollar ? 1 : 0)];
+  if (!dollar && std::string_view("'\"`(").find(open) == kNone) return at + 1;
+
+  const char close = open == '(' ? ')' : open == '{' ? '}' : open;
+  for (size_t i = at + (dollar ? 2 : 1); i < text.size();) {
+    const char c = text[i];
+    if (c == close) return i + 1;
+    if (open == '(' && c == '#' && std::isspace(static_cast<unsigned char>(text[i - 1])) != 0) {
+      i = text.find('\n', i);
+      continue;
+    }
+    const bool literal = open == '\'' || (open == '`' && c != '\\') ||
+                         (open == '"' && (c == '\'' || c == '(')) || (open == '{' && c == '(');
+    i = literal ? i + std::max<size_t>(mark_length(text.substr(i)), 1)
+                : skip(text, i, line, depth + 1);
+  }
+  refuse(line, "The shell finds a {} that is never closed. Close it.", open);
+}
+
+Statement node(Kind kind, int line, Statement first) {
+  Statement statement{.kind = kind, .line = line};
+  statement.children.push_back(std::move(first));
+  return statement;
+}
+
+class Parser {
+ public:
+  Parser(std::string_view text, int line) : text_(text), line_(line) {}
+
+  Statement script() {
+    Statement all = sequence();
+    if (at_ < text_.size()) unexpected();
+    return all;
+  }
+
+ private:
+  static constexpr std::string_view kDelimiters = " \t\n;&|<>()";
+
+  std::string_view rest() const { return text_.substr(at_); }
+
+  void advance_to(size_t end) {
+    end = std::min(end, text_.size());
+    line_ += static_cast<int>(std::count(text_.begin() + at_, text_.begin() + end, '\n'));
+    at_ = end;
+  }
+
+  void skip_blanks() {
+    while (true) {
+      if (rest().starts_with(' ') || rest().starts_with('\t')) {
+        ++at_;
+      } else if (rest().starts_with("\\\n")) {
+        advance_to(at_ + 2);
+      } else if (rest().starts_with('#')) {
+        advance_to(text_.find('\n', at_));
+      } else {
+        return;
+      }
+    }
+  }
+
+  bool take(std::string_view symbol) {
+    skip_blanks();
+    if (!rest().starts_with(symbol)) return false;
+    advance_to(at_ + symbol.size());
+    return true;
+  }
+
+  void skip_newlines() {
+    while (take("\n")) {
+      for (const std::string& delimiter : std::exchange(here_documents_, {})) {
+        for (bool ended = false; !ended && at_ < text_.size();) {
+          const std::string_view line = rest().substr(0, rest().find('\n'));
+          ended = lockstep::internal::trim(line) == delimiter;
+          advance_to(at_ + line.size() + 1);
+        }
+      }
+    }
+  }
+
+  bool at_keyword(std::initializer_list<std::string_view> keywords) {
+    skip_blanks();
+    const std::string_view head = rest().substr(0, 10);
+    return std::ranges::count(keywords, head.substr(0, head.find_first_of(kDelimiters))) > 0;
+  }
+
+  bool take_keyword(std::string_view keyword) { return at_keyword({keyword}) && take(keyword); }
+
+  [[noreturn]] void unexpected() const {
+    const std::string_view found = rest().substr(0, std::min<size_t>(rest().find('\n'), 40));
+    refuse(line_, "The shell finds a syntax error at {}.",
+           found.empty() ? "the end of the line" : fmt::format("\"{}\"", shown(found)));
+  }
+
+  void expect(std::string_view keyword, int opened_on) {
+    skip_newlines();
+    if (keyword == ")" ? take(keyword) : take_keyword(keyword)) return;
+    refuse(opened_on, "The shell finds no \"{}\" for the block that starts here. Add it.", keyword);
+  }
+
+  std::optional<Word> word() {
+    skip_blanks();
+    size_t end = at_;
+    while (end < text_.size()) {
+      const char c = text_[end];
+      const bool substitutes = (c == '<' || c == '>') && text_.substr(end + 1).starts_with('(');
+      const bool opens =
+          c == '(' && end > at_ && std::string_view("=<>").find(text_[end - 1]) != kNone;
+      if (!opens && !substitutes && kDelimiters.find(c) != kNone) break;
+      end = skip(text_, end, line_, 0);
+    }
+    if (end == at_) return std::nullopt;
+    Word result{std::string(text_.substr(at_, end - at_)), line_};
+    advance_to(end);
+    return result;
+  }
+
+  Word required_word() {
+    auto found = word();
+    if (!found) unexpected();
+    return std::move(*found);
+  }
+
+  bool redirection(Statement& statement) {
+    skip_blanks();
+    const size_t digits = std::min(rest().find_first_not_of("0123456789"), rest().size());
+    const std::string_view symbols = rest().substr(digits);
+    if (symbols.starts_with("<(") || symbols.starts_with(">(")) return false;
+    for (const std::string_view symbol :
+         {"<<<", "<<-", "<<", "&>>", "&>", ">>", ">&", "<&", ">|", "<", ">"}) {
+      if (!symbols.starts_with(symbol)) continue;
+      const bool standard = digits == 0 || rest().starts_with('1');
+      advance_to(at_ + digits + symbol.size());
+      std::string target = required_word().text;
+      if (symbol == "<" && target.starts_with("<(")) {
+        statement.here_string = "$" + target.substr(1);
+      } else if (symbol == "<<<") {
+        statement.here_string = std::move(target);
+      } else if (symbol.starts_with("<<")) {
+        std::erase_if(target, [](char c) { return c == '"' || c == '\'' || c == '\\'; });
+        here_documents_.push_back(std::move(target));
+      }
+      statement.reads_file |= symbol.starts_with('<') && symbol != "<<<";
+      statement.writes_file |= standard && !symbol.starts_with('<');
+      return true;
+    }
+    return false;
+  }
+
+  Statement sequence() {
+    check_depth(++depth_, line_);
+    Statement all{.kind = Kind::kSequence, .line = line_};
+    while (true) {
+      skip_newlines();
+      if (at_ == text_.size() || rest().starts_with(')') || rest().starts_with(";;") ||
+          at_keyword({"then", "elif", "else", "fi", "do", "done", "esac", "}"})) {
+        break;
+      }
+      Statement next = and_or();
+      if (take("&")) {
+        next = node(Kind::kBackground, line_, std::move(next));
+      } else if (!rest().starts_with(";;")) {
+        take(";");
+      }
+      all.children.push_back(std::move(next));
+    }
+    --depth_;
+    return all;
+  }
+
+  Statement and_or() {
+    Statement left = pipeline();
+    for (int links = 0;; ++links) {
+      const bool is_and = take("&&");
+      if (!is_and && !take("||")) return left;
+      check_depth(links, line_);
+      skip_newlines();
+      left = node(is_and ? Kind::kAnd : Kind::kOr, line_, std::move(left));
+      left.children.push_back(pipeline());
+    }
+  }
+
+  Statement pipeline() {
+    const bool negated = take_keyword("!");
+    Statement all = node(Kind::kPipeline, line_, command());
+    while (skip_blanks(), !rest().starts_with("||") && (take("|&") || take("|"))) {
+      skip_newlines();
+      all.children.push_back(command());
+    }
+    Statement result = all.children.size() == 1 ? std::move(all.children.front()) : std::move(all);
+    return negated ? node(Kind::kNot, line_, std::move(result)) : std::move(result);
+  }
+
+  Statement command() {
+    check_depth(++depth_, line_);
+    skip_blanks();
+    Statement statement = compound_or_simple(line_);
+    while (redirection(statement)) {
+    }
+    --depth_;
+    return statement;
+  }
+
+  Statement compound_or_simple(int line) {
+    if (rest().starts_with("((")) return arithmetic(double_parentheses(), line);
+    if (take("(")) return node(Kind::kSubshell, line, block(")", line));
+    if (take_keyword("{")) return block("}", line);
+    if (take_keyword("if")) return conditional(line);
+    if (take_keyword("for")) return for_loop(line);
+    if (take_keyword("case")) return case_of(line);
+    if (take_keyword("while")) return loop(sequence(), line);
+    if (take_keyword("until")) return loop(node(Kind::kNot, line, sequence()), line);
+    if (take_keyword("function")) return function(required_word());
+    if (at_keyword({"[["})) return double_brackets(line);
+
+    Statement simple{.kind = Kind::kCommand, .line = line};
+    const size_t start = at_;
+    while (true) {
+      if (redirection(simple)) continue;
+      auto next = word();
+      if (!next) break;
+      simple.words.push_back(std::move(*next));
+    }
+    if (simple.words.size() == 1 && rest().starts_with('(')) return function(simple.words.front());
+    if (at_ == start || rest().starts_with('(')) unexpected();
+    return simple;
+  }
+
+  Statement block(std::string_view close, int line) {
+    Statement body = sequence();
+    expect(close, line);
+    return body;
+  }
+
+  std::string_view double_parentheses() {
+    const std::string_view text = rest().substr(0, skip(rest(), 0, line_, 0));
+    if (!text.ends_with("))")) unexpected();
+    advance_to(at_ + text.size());
+    return text.substr(2, text.size() - 4);
+  }
+
+  static Statement arithmetic(std::string_view text, int line) {
+    return {.kind = Kind::kArithmetic, .line = line, .words = {{std::string(text), line}}};
+  }
+
+  /// Inside [[ ]], operators are words like any other.
+  Statement double_brackets(int line) {
+    Statement test{.kind = Kind::kCommand, .line = line};
+    while (test.words.empty() || test.words.back().text != "]]") {
+      skip_newlines();
+      if (at_ == text_.size()) expect("]]", line);
+      auto next = word();
+      if (!next) {
+        const size_t length = rest().starts_with("&&") || rest().starts_with("||") ? 2 : 1;
+        next = Word{std::string(rest().substr(0, length)), line_};
+        advance_to(at_ + length);
+      }
+      test.words.push_back(std::move(*next));
+    }
+    return test;
+  }
+
+  Statement conditional(int line) {
+    check_depth(++depth_, line_);
+    Statement statement = node(Kind::kIf, line, block("then", line));
+    statement.children.push_back(sequence());
+    if (take_keyword("elif")) {
+      statement.children.push_back(conditional(line));
+    } else {
+      statement.children.push_back(take_keyword("else") ? sequence() : Statement{});
+      expect("fi", line);
+    }
+    --depth_;
+    return statement;
+  }
+
+  Statement loop_body(int line) {
+    take(";");
+    expect("do", line);
+    return block("done", line);
+  }
+
+  Statement loop(Statement condition, int line) {
+    Statement statement = node(Kind::kWhile, line, std::move(condition));
+    statement.children.push_back(loop_body(line));
+    return statement;
+  }
+
+  Statement for_loop(int line) {
+    skip_blanks();
+    if (rest().starts_with("((")) {
+      const auto parts = lockstep::internal::split(double_parentheses(), ';');
+      if (parts.size() != 3) unexpected();
+      Statement all = node(Kind::kSequence, line, arithmetic(parts[0], line));
+      all.children.push_back(loop(arithmetic(parts[1], line), line));
+      all.children.back().children.push_back(arithmetic(parts[2], line));
+      return all;
+    }
+    Statement statement{.kind = Kind::kFor, .line = line, .words = {required_word()}};
+    if (take_keyword("in")) {
+      while (auto item = word()) statement.words.push_back(std::move(*item));
+    } else {
+      statement.words.push_back({"\"$@\"", line});
+    }
+    statement.children.push_back(loop_body(line));
+    return statement;
+  }
+
+  Statement case_of(int line) {
+    Statement statement{.kind = Kind::kCase, .line = line, .words = {required_word()}};
+    expect("in", line);
+    while (skip_newlines(), at_ < text_.size() && !at_keyword({"esac"})) {
+      Words patterns;
+      take("(");
+      do {
+        patterns.push_back(required_word());
+      } while (take("|"));
+      expect(")", line);
+      statement.children.push_back(sequence());
+      statement.children.back().words = std::move(patterns);
+      take(";;");
+    }
+    expect("esac", line);
+    return statement;
+  }
+
+  Statement function(const Word& name) {
+    if (take("(") && !take(")")) unexpected();
+    skip_newlines();
+    Statement statement = node(Kind::kFunction, name.line, command());
+    statement.words = {name};
+    return statement;
+  }
+
+  std::string_view text_;
+  size_t at_ = 0;
+  int line_;
+  int depth_ = 0;
+  std::vector<std::string> here_documents_;  ///< Their delimiters, until the line ends.
+};
+
+}  // namespace
+
+Statement parse_script(std::string_view text, int first_line) {
+  return Parser(text, first_line).script();
+}
+
+size_t end_of_construct(std::string_view text, size_t at, int line) {
+  return skip(text, at, line, 0);
+}
+
+size_t name_length(std::string_view text) {
+  size_t length = 0;
+  for (; length < text.size(); ++length) {
+    const auto c = static_cast<unsigned char>(text[length]);
+    if (c != '_' && (length == 0 ? std::isalpha(c) : std::isalnum(c)) == 0) break;
+  }
+  return length;
+}
+
+}  // namespace lockstep::test::launchers

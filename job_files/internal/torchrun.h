@@ -1,0 +1,28 @@
+// What torchrun's agents do together: meet, and start their workers.
+#pragma once
+
+#include <vector>
+
+#include "lockstep/job_files/internal/options.h"
+#include "lockstep/job_files/internal/refusal.h"
+#include "lockstep/job_files/launch.h"
+
+namespace lockstep::test::launchers {
+
+const OptionTable& torchrun_table();
+
+/// One run of torchrun.
+struct Agent {
+  ProcessSpec process;
+  Options options;  ///< Those on its command line.
+  int line = 0;
+};
+
+/// Gives agents the node count, node rank and main address, unless they have them already.
+void fill_in_rendezvous(std::vector<Agent>& agents, const Cluster& cluster);
+
+/// In rank order. Refuses agents that would never all meet. `launch` gives the host aliases.
+std::vector<ProcessSpec> start_workers(const std::vector<Agent>& agents, const Cluster& cluster,
+                                       const Launch& launch, int restart_count);
+
+}  // namespace lockstep::test::launchers
