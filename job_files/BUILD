@@ -116,7 +116,7 @@ lockstep_library(
         ":mpirun",
         ":slurm",
         ":torchrun",
-        "//mocks/launchers/internal/shell",
+        "//job_files/internal/shell",
     ],
 )
 
