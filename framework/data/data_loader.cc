@@ -16,9 +16,9 @@ namespace {
 /// a dataset, and different datasets may share a file or a cache, so the process has one queue.
 class ReadQueue {
  public:
-  Batch read(Dataset& dataset, std::span<const int64_t> rows) {
+  /// Before a read on the calling thread.
+  void wait() {
     if (!prefetching_) wait_for(replace_last({}));
-    return dataset.get(rows);
   }
 
   std::future<Batch> prefetch(std::shared_ptr<Dataset> dataset, std::vector<int64_t> rows) {
@@ -64,7 +64,8 @@ std::optional<Batch> Batches::next() {
   if (!dataset_) return std::exchange(ahead_, std::nullopt);
   begin_ = end_;
   end_ = std::min(begin_ + batch_size_, indices_.size());
-  Batch batch = fetching_.valid() ? fetching_.get() : read_queue().read(*dataset_, last_indices());
+  if (!fetching_.valid()) read_queue().wait();
+  Batch batch = fetching_.valid() ? fetching_.get() : dataset_->get(last_indices());
   if (prefetch_ && !done()) {
     const auto next =
         std::span(indices_).subspan(end_, std::min(batch_size_, indices_.size() - end_));
@@ -75,7 +76,10 @@ std::optional<Batch> Batches::next() {
 
 bool Batches::done() {
   if (dataset_) return end_ == indices_.size();
-  if (!ahead_ && source_) ahead_ = source_();
+  if (!ahead_ && source_) {
+    read_queue().wait();
+    ahead_ = source_();
+  }
   if (!ahead_) source_ = nullptr;
   return !ahead_;
 }
@@ -107,6 +111,7 @@ DataLoader::DataLoader(Stream stream) : stream_(std::move(stream)) {
 }
 
 Batches DataLoader::open(const Shard& shard, Reading reading, const Position& from) const {
+  read_queue().wait();
   Batches batches;
   const bool training = reading == Reading::kTraining;
   batches.pass_ = {.training = training,

@@ -37,6 +37,7 @@ bool SharedMemory::View::overlaps(const View& other) const {
 }
 
 SharedMemory::SharedMemory(const torch::nn::Module& module) {
+  const auto parameters = module.named_parameters();
   std::set<const void*> seen;
   std::map<std::pair<const void*, at::ScalarType>, size_t> places;
   for (const auto& [name, tensor] : named_tensors(module)) {
@@ -46,7 +47,7 @@ SharedMemory::SharedMemory(const torch::nn::Module& module) {
         std::pair(tensor.storage().unsafeGetStorageImpl(), tensor.scalar_type()), groups_.size());
     if (added) groups_.emplace_back();
     groups_[place->second].push_back(
-        {name, tensor, tensor.strides().vec(), tensor.storage_offset()});
+        {name, tensor, tensor.strides().vec(), tensor.storage_offset(), parameters.contains(name)});
   }
   for (std::vector<View>& group : groups_) {
     const std::vector<View> all = group;
@@ -73,7 +74,7 @@ void SharedMemory::refuse(
     std::string_view who,
     const std::function<bool(const at::Tensor&, const at::Tensor&)>& allowed) const {
   for (const std::vector<View>& group : groups_) {
-    for (auto one = group.begin(); one != group.end(); ++one) {
+    for (auto one = group.begin(); one != group.end() && one->is_parameter; ++one) {
       for (auto other = one + 1; other != group.end(); ++other) {
         if ((allowed && allowed(one->tensor, other->tensor)) || !one->overlaps(*other)) continue;
         throw MisconfigurationError(

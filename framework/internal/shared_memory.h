@@ -20,7 +20,8 @@ class SharedMemory {
   /// Makes them share again, on the device and in the dtype that they have now.
   void restore() const;
 
-  /// Throws MisconfigurationError, naming them and `who`, if two share that are not `allowed` to.
+  /// Throws MisconfigurationError, naming them and `who`, if a parameter shares with a tensor that
+  /// it is not `allowed` to.
   void refuse(std::string_view who,
               const std::function<bool(const at::Tensor&, const at::Tensor&)>& allowed = {}) const;
 
@@ -30,6 +31,7 @@ class SharedMemory {
     at::Tensor tensor;
     std::vector<int64_t> strides;
     int64_t offset = 0;
+    bool is_parameter = false;
 
     int64_t end() const;
     at::Tensor in(const at::Tensor& memory) const;

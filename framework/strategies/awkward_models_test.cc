@@ -51,22 +51,57 @@ struct Draw {
     accumulate = 1 + below(2);
     clip = below(2) * 0.2;
     devices = shards = 2 + below(2);
-    const int layout = below(11);
-    strategy.name = std::array{"single", "ddp",  "ddp_spawn", "ddp",      "zero",    "zero",
-                               "zero",   "zero", "dp",        "pipeline", "pipeline"}[layout];
+    const int layout = below(13);
+    strategy.name = std::array{"single",
+                               "ddp",
+                               "ddp_spawn",
+                               "ddp",
+                               "zero",
+                               "zero",
+                               "zero",
+                               "zero",
+                               "dp",
+                               "pipeline",
+                               "pipeline",
+                               "ddp2",
+                               "ddp_sharded_spawn"}[layout];
     zero_redundancy = layout == 3;
     if (strategy.name == "zero") strategy.stage = std::min(layout - 3, 3);
     if (layout == 0) devices = 1;
     if (layout == 0 || layout == 8 || layout == 9) shards = 1;
     if (strategy.name == "pipeline") strategy.microbatches = 1 + below(3);
-    if (layout == 10)
-      std::tie(devices, shards, strategy.balance) = std::tuple(4, 2, std::vector<int64_t>{2, 2});
+    if (layout == 10) strategy.balance = {2, 2};
+    if (layout == 10) devices = 4;
+    if (layout == 11) nodes = 2;
+    if (layout == 10 || layout == 11) shards = 2;
     strategy.find_unused_parameters = below(4) > 0;
     strategy.bucket_cap_mb = below(2) == 0 ? 25 : 1e-5;
     kill_step = below(2 * kDrawnSteps);
   }
 
   bool has(Quirk quirk) const { return quirks.contains(quirk); }
+  bool has_any(std::initializer_list<Quirk> some) const {
+    return std::ranges::any_of(some, [&](Quirk quirk) { return has(quirk); });
+  }
+
+  /// Whether the manual allows a refusal.
+  bool may_be_refused() const {
+    using enum Quirk;
+    const bool zero = strategy.stage || strategy.name == "ddp_sharded_spawn";
+    if (strategy.name == "single") return false;
+    if (strategy.name == "pipeline" &&
+        (precision.ends_with("mixed") ||
+         has_any({kTied, kSharedLayer, kSecondName, kSetData, kSetDataTransposed, kCalledTwice,
+                  kOwnLoop, kHeadOutside}))) {
+      return true;
+    }
+    return has(kThawedOnTheWay) || (has(kOwnLoop) && strategy.stage == 3) ||
+           (has(kRecomputed) && !zero) || (has(kSetDataTransposed) && (zero || zero_redundancy)) ||
+           (has(kSetData) && zero_redundancy) ||
+           (!strategy.find_unused_parameters &&
+            has_any({kFrozenForAWhile, kUnused, kSkipped, kSkippedOnOddSteps}));
+  }
+
   bool scales_loss() const { return precision == "16-mixed"; }
 
   std::string describe() const {
@@ -89,6 +124,7 @@ struct Draw {
   double clip;
   StrategyOptions strategy;
   bool zero_redundancy;
+  int nodes = 1;
   int devices, shards;
   int64_t kill_step;
 };
@@ -248,27 +284,36 @@ at::Tensor weights_by_hand(const Draw& draw) {
 
 Report train_drawn(const Draw& draw) {
   const Events kill(
-      {{.step = draw.kill_step, .ranks = {draw.devices - 1}, .action = actions::kill()}});
+      {{.step = draw.kill_step, .ranks = {draw.shards - 1}, .action = actions::kill()}});
   const bool killed = draw.kill_step < kDrawnSteps;
-  return run({.gpus_per_node = draw.devices, .restarts = killed ? 1 : 0, .seed = draw.seed}, [&] {
-    seed_everything(draw.seed);
-    AwkwardModel model(draw);
-    TrainerOptions options{.strategy = draw.strategy,
-                           .precision = draw.precision,
-                           .max_epochs = 1,
-                           .accumulate_grad_batches = draw.accumulate,
-                           .gradient_clip_val = draw.clip};
-    if (draw.scales_loss()) {
-      options.precision = std::make_shared<Float16MixedPrecision>(LossScaling{.init_scale = 256});
-    }
-    if (killed) {
-      options.callbacks = {kill.callback(), std::make_shared<ModelCheckpoint>(
-                                                ModelCheckpointOptions{.every_n_train_steps = 1})};
-    }
-    Trainer(quiet(options))
-        .fit(model,
-             {DataLoader(data_of(draw), {.batch_size = kWholeBatch / draw.shards}), {}, "last"});
-  });
+  return run(
+      {.nodes = draw.nodes,
+       .gpus_per_node = draw.devices,
+       .restarts = killed ? 1 : 0,
+       .seed = draw.seed},
+      [&] {
+        seed_everything(draw.seed);
+        AwkwardModel model(draw);
+        TrainerOptions options{.num_nodes = draw.nodes,
+                               .strategy = draw.strategy,
+                               .precision = draw.precision,
+                               .max_epochs = 1,
+                               .accumulate_grad_batches = draw.accumulate,
+                               .gradient_clip_val = draw.clip};
+        if (draw.scales_loss()) {
+          options.precision =
+              std::make_shared<Float16MixedPrecision>(LossScaling{.init_scale = 256});
+        }
+        if (killed) {
+          options.callbacks = {
+              kill.callback(),
+              std::make_shared<ModelCheckpoint>(ModelCheckpointOptions{.every_n_train_steps = 1})};
+        }
+        Trainer(quiet(options))
+            .fit(
+                model,
+                {DataLoader(data_of(draw), {.batch_size = kWholeBatch / draw.shards}), {}, "last"});
+      });
 }
 
 // The 16-bit formats round to 8 and 11 bits.
@@ -289,8 +334,7 @@ TEST(AwkwardModels, EndWithTheWeightsOfOneProcessOrAreRefused) {
     const Draw draw(default_seed() + trial);
     SCOPED_TRACE(draw.describe());
     const Report report = train_drawn(draw);
-    const bool must_train = draw.quirks.empty() || draw.strategy.name == "single";
-    if (is_refusal(report) && !(must_train && !draw.precision.ends_with("mixed"))) continue;
+    if (is_refusal(report) && draw.may_be_refused()) continue;
     EXPECT_THAT(report, AllOf(Completed(), HasEqualReplicas()));
     if (report.outcome != Outcome::kCompleted) continue;
     const double tolerance = kTolerances.at(draw.precision);

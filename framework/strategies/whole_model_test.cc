@@ -76,6 +76,7 @@ TEST(ClippingInAHook, UsesTheWholeNormOrIsToldOfGradientClipVal) {
   for (const bool of_optimizer : {false, true}) {
     const HookFunctions::Function clip = [&](Job& job) {
       nn::utils::clip_grad_norm_(of_optimizer ? stepped_by(job) : job.module().parameters(), 1);
+      job.communicator().barrier();  // It comes too late to put the norm right.
     };
     for (const HookFunctions& hooks :
          {HookFunctions{.on_after_backward = clip}, {.on_before_optimizer_step = clip}}) {
@@ -105,6 +106,32 @@ TEST(ClippingInAHook, ByValueOrWithACollectiveOfItsOwnIsNoMistake) {
     const Report scaled = step_with(strategy, {.on_before_optimizer_step = by_hand});
     EXPECT_LT(distance(weights_of(scaled), at::tensor({-0.6, -0.8})), 1e-5);
     EXPECT_THAT(scaled.findings, IsEmpty());
+  }
+}
+
+TEST(ChangingEachGradientInAHook, WorksInPlaceOrByReplacingIt) {
+  const auto fit = [](const StrategyOptions& strategy, bool in_place) {
+    return run({.gpus_per_node = 2}, [&] {
+      seed_everything(0);
+      ToyModel model(Sequential(nn::Linear(32, 4), nn::Linear(4, 2)));
+      const auto halve = callback({.on_before_optimizer_step = [&](Job& job) {
+        for (const at::Tensor& each : stepped_by(job)) {
+          if (!each.grad().defined()) continue;
+          const at::Tensor half = torch::full_like(each, 0.5).detach();
+          each.mutable_grad() = in_place ? each.grad().mul_(half) : each.grad() * half;
+        }
+      }});
+      Trainer(quiet({.strategy = strategy, .precision = 64, .max_steps = 2, .callbacks = {halve}}))
+          .fit(model, random_loader(8, {.batch_size = strategy.name == "pipeline" ? 4 : 2}));
+    });
+  };
+  const at::Tensor whole = weights_of(fit({.name = "ddp"}, true));
+  for (const StrategyOptions& strategy : {stage(2), {.name = "pipeline"}}) {
+    for (const bool in_place : {true, false}) {
+      const Report report = fit(strategy, in_place);
+      ASSERT_THAT(report, AllOf(Completed(), Field(&Report::findings, IsEmpty())));
+      EXPECT_LT(distance(weights_of(report), whole), 1e-12);
+    }
   }
 }
 
@@ -252,6 +279,24 @@ TEST(TiedBySetData, StaysTiedOrIsRefusedWithBothNames) {
     const auto halves = torch::randn({4, 8}).chunk(2, 1);
     for (const int i : {0, 1}) linear(model, 1 + i).weight.set_data(halves[i]);
   });
+}
+
+TEST(TiedBySetData, IsNoticedInConfigureOptimizersAndLeavesBuffersAlone) {
+  const auto tie_late = [](Scripted& model) {
+    model.configure = [&] {
+      linear(model, 2).weight.set_data(linear(model, 1).weight);
+      return model.ToyModel::configure_optimizers();
+    };
+  };
+  const auto one_mask = [](Scripted& model) {
+    const at::Tensor mask = torch::ones({4, 4});
+    for (const int i : {0, 3}) model.net()[i].register_buffer("mask", mask.slice(0, i));
+  };
+  for (const StrategyOptions& strategy : {stage(3), {.name = "pipeline"}}) {
+    EXPECT_THAT(fit_arranged(strategy, tie_late),
+                EndedIn(Outcome::kMisconfigured, Says("net.1.weight and net.2.weight")));
+    expect_as_alone(strategy, one_mask);
+  }
 }
 
 TEST(UnregisteredParameter, IsRefusedOnSeveralDevicesAndWarnedOfOnOne) {

@@ -68,15 +68,31 @@ TEST(SeveralFits, EachResumesItsOwnWhereverTheProgramIsStopped) {
 
 TEST(SeveralFits, AProgramThatLeavesOutWhatItHadFinishedStillResumes) {
   const std::vector<Mishap> mishaps{{0, 5, SIGUSR1}, {1, 1, SIGUSR1}, {1, 3, SIGUSR1}};
-  const Report report = run({.restarts = 3}, [&] {
+  for (const char* ckpt_path : {"", "last"}) {
+    const Report report = run({.restarts = 3}, [&] {
+      for (int fit = restart_count() < 2 ? 0 : 1; fit < 2; ++fit) {
+        Falling model(100.0 * fit);
+        Trainer(quiet({.max_steps = 8, .callbacks = {strike(mishaps, fit)}}))
+            .fit(model, {.ckpt_path = ckpt_path});
+        EXPECT_EQ(model.weight.item<double>(), 100 * fit - 8);
+      }
+    });
+    EXPECT_THAT(report, Completed());
+    EXPECT_THAT(report.rank(0).output, HasSubstr("hpc_ckpt_4-fit=1.ckpt at step 4"));
+  }
+}
+
+TEST(SeveralFits, OneThatIsTakenForAFitThatWasLeftOutIsTold) {
+  const std::vector<Mishap> mishaps{{0, 5, SIGUSR1}, {1, 1, 0}};
+  const Report report = run({.restarts = 2}, [&] {
     for (int fit = restart_count() < 2 ? 0 : 1; fit < 2; ++fit) {
-      Falling model(100.0 * fit);
+      seed_everything(fit);
+      ToyModel model;
       Trainer(quiet({.max_steps = 8, .callbacks = {strike(mishaps, fit)}})).fit(model);
-      EXPECT_EQ(model.weight.item<double>(), 100 * fit - 8);
     }
   });
-  EXPECT_THAT(report, Completed());
-  EXPECT_THAT(report.rank(0).output, HasSubstr("hpc_ckpt_4-fit=1.ckpt at step 4"));
+  EXPECT_THAT(report,
+              HasFinding("resumed_another_fit", Says("hpc_ckpt_6", "other initial weights")));
 }
 
 TEST(SeveralFits, ASnapshotThatIsSavedBetweenThemIsForTheNextOneAlone) {
@@ -100,7 +116,7 @@ TEST(SeveralFits, OneThatTakesAnothersLastCheckpointOrHasNothingLeftIsTold) {
       Trainer(with_default_folders({.max_steps = steps})).fit(model, {.ckpt_path = "last"});
     }
   });
-  EXPECT_THAT(last, HasFinding("resumed_earlier_fit", Says("step=2.ckpt", "default_root_dir")));
+  EXPECT_THAT(last, HasFinding("resumed_another_fit", Says("step=2.ckpt", "default_root_dir")));
   const Report reused = run({}, [] {
     Trainer trainer(quiet({.max_steps = 2}));
     for (const double start : {0, 1}) {

@@ -216,6 +216,7 @@ State gather_optimizer_state(const Optimizer& optimizer, const Communicator& ran
       archives.push_back(fetch(theirs.get<at::Tensor>("archives"), [&] { return archive; }));
     }
   }
+  if (ranks.rank() != 0) return whole;
   whole.set("state", numbered(states));
   if (archived) whole.set("archives", archives);
   return whole;

@@ -46,7 +46,8 @@ struct OptimizerPart {
 void load_optimizer_state(torch::optim::Optimizer& optimizer, const State& state,
                           const OptimizerPart& part = {});
 
-/// On rank 0, the state of an optimizer of whose parameters each rank has stepped some.
+/// On rank 0, the state of an optimizer of whose parameters each rank has stepped some. The others
+/// get their own.
 State gather_optimizer_state(const torch::optim::Optimizer& optimizer, const Communicator& ranks,
                              CallSite site);
 

@@ -27,11 +27,13 @@ ScopedDeferral::ScopedDeferral(DeferredTensors* tensors)
 
 ScopedDeferral::~ScopedDeferral() { thread_deferral = previous_; }
 
+bool is_deferring() { return thread_deferral != nullptr; }
+
 at::Tensor fetch_or_defer(at::IntArrayRef sizes, at::ScalarType dtype,
                           DeferredTensors::Fetch fetch) {
-  if (thread_deferral != nullptr) return thread_deferral->add(sizes, dtype, std::move(fetch));
+  if (is_deferring()) return thread_deferral->add(sizes, dtype, std::move(fetch));
   const at::Tensor values = fetch();
-  return values.defined() ? values : at::zeros({}, dtype).expand(sizes);
+  return values.defined() ? values : at::empty({0}, dtype);
 }
 
 }  // namespace lockstep::internal

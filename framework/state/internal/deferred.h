@@ -38,7 +38,9 @@ class ScopedDeferral {
   DeferredTensors* previous_;
 };
 
-/// A stand-in under a ScopedDeferral. Otherwise the values, or zeros on a rank that gets none.
+bool is_deferring();
+
+/// A stand-in while it is. Otherwise the values, or an empty tensor on a rank that gets none.
 at::Tensor fetch_or_defer(at::IntArrayRef sizes, at::ScalarType dtype,
                           DeferredTensors::Fetch fetch);
 

@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
-#include <ATen/core/function_schema.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 
 namespace lockstep::internal {
 namespace {
 
 thread_local std::vector<OperatorWatch*> thread_watches;
 thread_local at::CallbackHandle thread_callback = 0;
+thread_local bool thread_is_looking = false;
 
 // Without NDEBUG, RecordFunction::inputs() asserts a flag that a release build of LibTorch never
 // sets. An explicit instantiation may name the private member behind it.
@@ -62,19 +64,21 @@ void OperatorWatch::add(std::string name, const at::Tensor& tensor) {
 }
 
 std::unique_ptr<at::ObserverContext> OperatorWatch::on_operator(const at::RecordFunction& call) {
+  if (std::exchange(thread_is_looking, true)) return nullptr;
+  const auto done = c10::make_scope_exit([] { thread_is_looking = false; });
   for (const OperatorWatch* watch : thread_watches) watch->look_at(call);
   return nullptr;
 }
 
-const std::string* OperatorWatch::name_in(const c10::IValue& argument) const {
+at::Tensor OperatorWatch::watched_in(const c10::IValue& argument) const {
   if (argument.isTensorList()) {
     for (const c10::IValue& item : argument.toListRef()) {
-      if (const std::string* name = name_in(item)) return name;
+      if (at::Tensor tensor = watched_in(item); tensor.defined()) return tensor;
     }
   }
-  if (!argument.isTensor() || !argument.toTensor().has_storage()) return nullptr;
-  const auto found = watched_.find(argument.toTensor().storage().unsafeGetStorageImpl());
-  return found == watched_.end() ? nullptr : &found->second.first;
+  if (!argument.isTensor() || !argument.toTensor().has_storage()) return {};
+  const at::Tensor& tensor = argument.toTensor();
+  return watched_.contains(tensor.storage().unsafeGetStorageImpl()) ? tensor : at::Tensor();
 }
 
 void OperatorWatch::look_at(const at::RecordFunction& call) const {
@@ -82,18 +86,19 @@ void OperatorWatch::look_at(const at::RecordFunction& call) const {
     return on_collective_();
   }
   const auto inputs = inputs_of(call);
-  const auto first =
-      std::ranges::find_if(inputs, [&](const auto& each) { return name_in(each) != nullptr; });
-  if (first == inputs.end()) return;
-  const std::optional<c10::FunctionSchema> schema = call.operator_schema();
-  if (!schema || !needs_values(*schema)) return;
-  Use use = Use::kRead;
+  at::Tensor used;
+  for (size_t i = 0; i < inputs.size() && !used.defined(); ++i) used = watched_in(inputs[i]);
+  if (!used.defined()) return;
+  const std::optional<c10::OperatorName> name = call.operator_name();
+  const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  if (!op || !needs_values(op->schema())) return;
+  Use use = op->hasTag(at::Tag::pointwise) ? Use::kReadEachElement : Use::kRead;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (name_in(inputs[i]) != nullptr && is_written(schema->arguments()[i])) {
-      use = Use::kChangeInPlace;
-    }
+    if (!is_written(op->schema().arguments()[i]) || !watched_in(inputs[i]).defined()) continue;
+    used = watched_in(inputs[i]);
+    use = Use::kChangeInPlace;
   }
-  on_use_(*name_in(*first), use);
+  on_use_(watched_.at(used.storage().unsafeGetStorageImpl()).first, used, use);
 }
 
 }  // namespace lockstep::internal

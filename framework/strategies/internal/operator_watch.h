@@ -14,9 +14,10 @@ namespace lockstep::internal {
 /// It must end on the thread on which it began, and its listeners must not throw.
 class OperatorWatch {
  public:
-  /// Making a view, or asking for a shape, is neither.
-  enum class Use { kRead, kChangeInPlace };
-  using OnUse = std::function<void(const std::string& name, Use use)>;
+  /// Making a view, or asking for a shape, is none of these.
+  enum class Use { kRead, kReadEachElement, kChangeInPlace };
+  /// Called before the operator runs. Those that it runs itself are not watched.
+  using OnUse = std::function<void(const std::string& name, const at::Tensor& tensor, Use use)>;
 
   explicit OperatorWatch(OnUse on_use, std::function<void()> on_collective = {});
   OperatorWatch(const OperatorWatch&) = delete;
@@ -28,7 +29,8 @@ class OperatorWatch {
 
  private:
   static std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call);
-  const std::string* name_in(const c10::IValue& argument) const;
+  /// Undefined unless the argument is, or holds, a watched tensor.
+  at::Tensor watched_in(const c10::IValue& argument) const;
   void look_at(const at::RecordFunction& call) const;
 
   OnUse on_use_;

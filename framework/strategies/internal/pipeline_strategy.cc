@@ -15,6 +15,7 @@
 #include "lockstep/framework/optim/clipping.h"
 #include "lockstep/framework/optim/internal/optimizer_state.h"
 #include "lockstep/framework/optim/zero_redundancy_optimizer.h"
+#include "lockstep/framework/state/internal/deferred.h"
 #include "lockstep/framework/strategies/internal/replicas.h"
 
 namespace lockstep::internal {
@@ -129,17 +130,20 @@ bool PipelineStrategy::holds(const at::Tensor& tensor) const {
   return found == stage_of_.end() || found->second == stage();
 }
 
+void PipelineStrategy::refuse_ties_across_stages(const SharedMemory& shared) const {
+  shared.refuse("the pipeline", [&](const at::Tensor& one, const at::Tensor& other) {
+    const auto stage_of = [&](const at::Tensor& tensor) {
+      const auto found = stage_of_.find(tensor.unsafeGetTensorImpl());
+      return found == stage_of_.end() ? -1 : found->second;
+    };
+    return stage_of(one) == stage_of(other);
+  });
+}
+
 void PipelineStrategy::place(Module& module) {
   check_same_model(module, communicator(), {});
   assign_layers(module);
-  shared_.emplace(module).refuse(
-      "the pipeline", [&](const at::Tensor& one, const at::Tensor& other) {
-        const auto stage_of = [&](const at::Tensor& tensor) {
-          const auto found = stage_of_.find(tensor.unsafeGetTensorImpl());
-          return found == stage_of_.end() ? -1 : found->second;
-        };
-        return stage_of(one) == stage_of(other);
-      });
+  refuse_ties_across_stages(shared_.emplace(module));
   adopt(module);
   watch_.emplace("another pipeline stage holds it.");
   for (const auto& [name, tensor] : named_tensors(module)) {
@@ -172,6 +176,7 @@ void PipelineStrategy::begin_evaluation() {
 
 void PipelineStrategy::wrap(const Optimizers& optimizers, CallSite site) {
   site_ = site;
+  refuse_ties_across_stages(SharedMemory(module()));
   for (const OptimizerPtr& optimizer : optimizers.optimizers()) {
     if (std::dynamic_pointer_cast<ZeroRedundancyOptimizer>(optimizer)) {
       refuse(
@@ -202,11 +207,9 @@ void PipelineStrategy::release(bool failed) {
   set_runner(*net_, nullptr);
   module().zero_grad();
   if (!failed) {
+    const State all = weights();
     for (const auto& [name, tensor] : named_tensors(module())) {
-      const auto owner = stage_of_.find(tensor.unsafeGetTensorImpl());
-      if (owner == stage_of_.end()) continue;
-      const at::Tensor values = pipe_.broadcast(tensor.detach(), owner->second, "weights", {});
-      if (!holds(tensor)) tensor.set_data(values.cpu());
+      if (!holds(tensor)) tensor.set_data(all.get<at::Tensor>(name));
     }
     shared_->restore();
     originals_.clear();
@@ -312,10 +315,14 @@ State PipelineStrategy::weights() {
   State all;
   for (const auto& [name, tensor] : named_tensors(module())) {
     const auto owner = stage_of_.find(tensor.unsafeGetTensorImpl());
-    all.set(name, owner == stage_of_.end()
-                      ? tensor.detach()
-                      : send_to_rank_zero(tensor, tensor.sizes(), owner->second, pipe_.stages(),
-                                          "weights", site_));
+    if (owner == stage_of_.end()) {
+      all.set(name, tensor.detach());
+    } else if (is_deferring()) {
+      all.set(name, send_to_rank_zero(tensor, tensor.sizes(), owner->second, pipe_.stages(),
+                                      "weights", site_));
+    } else {
+      all.set(name, pipe_.broadcast(tensor.detach(), owner->second, "weights", {}).cpu());
+    }
   }
   return all;
 }

@@ -60,6 +60,7 @@ class PipelineStrategy : public Strategy, private LayerRunner {
   int stage() const { return pipe_.stages().rank(); }
   int last_stage() const { return pipe_.stages().world_size() - 1; }
   bool holds(const at::Tensor& tensor) const;
+  void refuse_ties_across_stages(const SharedMemory& shared) const;
   void assign_layers(Module& module);
   std::vector<int> gpus() const;
   void share_generators(CallSite site) const;

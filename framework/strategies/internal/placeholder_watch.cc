@@ -8,7 +8,8 @@
 namespace lockstep::internal {
 
 PlaceholderWatch::PlaceholderWatch(std::string cause)
-    : cause_(std::move(cause)), watch_([this](const std::string& name, auto /*use*/) {
+    : cause_(std::move(cause)),
+      watch_([this](const std::string& name, const at::Tensor& /*tensor*/, auto /*use*/) {
         if (used_.empty()) used_ = name;
       }) {}
 

@@ -84,8 +84,9 @@ Optimizers ShardedOptimizers::unsharded() const {
 
 void ShardedOptimizers::step(torch::optim::Optimizer& optimizer) const {
   const auto entry = entries_.find(&optimizer);
+  if (entry == entries_.end()) return void(optimizer.step());
   const std::vector<at::Tensor> slices = parameters_of(optimizer);
-  if (entry == entries_.end() || slices.size() != entry->second.parameters.size()) {
+  if (slices.size() != entry->second.parameters.size()) {
     throw MisconfigurationError(
         fmt::format("The {} has parameters that it did not have in configure_optimizers, and ZeRO "
                     "has no slices "

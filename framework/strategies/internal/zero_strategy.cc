@@ -20,14 +20,18 @@ struct GradientHook : torch::autograd::PostAccumulateGradHook {
   std::function<void()> call;
 };
 
-}  // namespace
-
-void ZeroStrategy::place(Module& module) {
-  stage_ = kind().zero_stage;
+void refuse_ties_that_slices_would_part(const Module& module) {
   SharedMemory(module).refuse("ZeRO", [](const at::Tensor& one, const at::Tensor& other) {
     return one.is_contiguous() && other.is_contiguous() && one.numel() == other.numel() &&
            one.storage_offset() == other.storage_offset();  // They are cut into the same slices.
   });
+}
+
+}  // namespace
+
+void ZeroStrategy::place(Module& module) {
+  stage_ = kind().zero_stage;
+  refuse_ties_that_slices_would_part(module);
   adopt(module);
   if (stage_ == 3) {
     check_same_model(module, communicator(), {});
@@ -71,6 +75,7 @@ void ZeroStrategy::make_buckets() {
 
 void ZeroStrategy::wrap(const Optimizers& optimizers, CallSite site) {
   site_ = site;
+  refuse_ties_that_slices_would_part(module());
   check_same_model(module(), communicator(), site);
   // configure_optimizers may have frozen or thawed a layer since it was sharded.
   for (const Member* member : members()) {

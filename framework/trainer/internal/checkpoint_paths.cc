@@ -189,6 +189,10 @@ Found where_a_requeue_goes_on(Call& job, const Path& ckpt_path) {
 }
 
 Found last_to_resume(Call& job) {
+  if (Found snapshot = own_snapshot(job);
+      snapshot && relation_of(job, *snapshot) == Relation::kMoved) {
+    job.state().fit.identity = snapshot->fit();
+  }
   Found last =
       newest_of_all(job, related_as(job, {Relation::kSame, Relation::kMoved, Relation::kUnknown}));
   if (!last) return newest_of_all(job, related_as(job, {Relation::kEarlier}));
@@ -224,14 +228,19 @@ Path checkpoint_to_resume(Call& job, const Path& ckpt_path) {
   return as_rank_zero_finds(job, [&]() -> Path {
     Path given = is_hpc_keyword(ckpt_path) ? Path() : ckpt_path;
     if (given != "last" && job.options().fast_dev_run > 0) return given;
+    const FitIdentity own = job.state().fit.identity;
     Found found = given == "last" ? last_to_resume(job) : where_a_requeue_goes_on(job, given);
     if (!found) return given == "last" ? Path() : given;
-    if (relation_of(job, *found) == Relation::kEarlier && job.global_step() == 0) {
+    const Relation relation = relation_of(job, *found);
+    const bool unlike = relation == Relation::kSame && own.began_unlike(found->fit());
+    if ((relation == Relation::kEarlier || unlike) && job.global_step() == 0) {
       current_host().warn(
-          {"resumed_earlier_fit",
-           fmt::format("This fit resumes from {}, which an earlier fit of the program saved. If it "
-                       "is of another model, give its Trainer a default_root_dir of its own.",
-                       found->path().string())});
+          {"resumed_another_fit",
+           fmt::format("This fit resumes from {}, which {}. If it is of another model, give its "
+                       "Trainer a default_root_dir of its own.",
+                       found->path().string(),
+                       unlike ? "a fit with other initial weights saved"
+                              : "an earlier fit of the program saved")});
     }
     return found->path();
   });

@@ -3,7 +3,9 @@
 #include <map>
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 
+#include "lockstep/framework/data/internal/global_seed.h"
 #include "lockstep/framework/internal/digest.h"
 
 namespace lockstep::internal {
@@ -28,15 +30,18 @@ FitIdentity::FitIdentity(const std::filesystem::path& root, const torch::nn::Mod
   Digest place;
   place.add(std::filesystem::path(site.file).filename().string()).add(site.line);
   const auto number = [](const Digest& digest) { return static_cast<int64_t>(digest.value()); };
-  fits_.push_back({number(place), number(shapes), number(values)});
+  // An unseeded generator starts anywhere, so only a seed makes this equal in two runs.
+  const uint64_t seed = at::detail::getDefaultCPUGenerator().current_seed();
+  const auto seeding = static_cast<int64_t>(seed == global_seed() ? 0 : seed);
+  fits_.push_back({number(place), number(shapes), number(values), seeding});
 }
 
 FitIdentity FitIdentity::saved_in(const State& loops) {
   FitIdentity identity;
   if (!loops.contains("fits")) return identity;
   const std::vector<int64_t> numbers = loops.get_list<int64_t>("fits");
-  for (size_t i = 0; i + 2 < numbers.size(); i += 3) {
-    identity.fits_.push_back({numbers[i], numbers[i + 1], numbers[i + 2]});
+  for (size_t i = 0; i + kCount <= numbers.size(); i += kCount) {
+    std::copy_n(&numbers[i], kCount, identity.fits_.emplace_back().begin());
   }
   return identity;
 }
@@ -61,6 +66,11 @@ FitIdentity::Relation FitIdentity::relation_to(const FitIdentity& saved) const {
       std::all_of(saved.fits_.begin() + number(), saved.fits_.end() - 1,
                   [&](const Traits& between) { return likeness(between) < to_saved; });
   return moved ? Relation::kMoved : Relation::kLater;
+}
+
+bool FitIdentity::began_unlike(const FitIdentity& saved) const {
+  const Traits& other = saved.fits_.back();
+  return other[kSeeding] == fits_.back()[kSeeding] && other[kValues] != fits_.back()[kValues];
 }
 
 void FitIdentity::finish(const std::filesystem::path& root) const {

@@ -35,6 +35,8 @@ class FitIdentity {
   /// How many fits the program has finished in this folder before.
   int64_t number() const { return std::max<int64_t>(std::ssize(fits_), 1) - 1; }
   Relation relation_to(const FitIdentity& saved) const;
+  /// Whether both were seeded, and yet began with other weights.
+  bool began_unlike(const FitIdentity& saved) const;
   void save(State& loops) const;
 
   /// The next fit in `root` follows this one.
@@ -45,9 +47,10 @@ class FitIdentity {
   static bool may_take_left_snapshot(const std::filesystem::path& root);
 
  private:
-  /// Digests of the call site, the parameters' shapes and their first values. Any of them may
-  /// change between runs, with a new build or without a seed.
-  using Traits = std::array<int64_t, 3>;
+  /// Digests of the call site, the parameters' shapes and their first values, and where those came
+  /// from. Any of them may change between runs, with a new build or without a seed.
+  enum Trait { kSite, kShapes, kValues, kSeeding, kCount };
+  using Traits = std::array<int64_t, kCount>;
   struct History {
     std::vector<Traits> finished;
     bool snapshot_is_free = true;

@@ -10,7 +10,7 @@
 namespace lockstep::internal {
 
 /// Code that skips a parameter without a gradient runs no operator, and could not be noticed. So
-/// while it watches, those whose gradients are elsewhere have a zero in their place.
+/// while it watches, those whose gradients are elsewhere have zeros in their place.
 class GradientWatch {
  public:
   /// Once the strategy has wrapped the module.
@@ -25,17 +25,28 @@ class GradientWatch {
   bool end();
 
  private:
-  void withdraw_zeros();
+  struct Absent {
+    at::Tensor parameter;
+    unsigned hook = 0;
+    at::Tensor zeros;  ///< Defined while it is the parameter's gradient. It takes no memory.
+  };
+
+  static void withdraw(Absent& absent);
+  void on_use(bool absent, const at::Tensor& tensor, OperatorWatch::Use use);
+  bool any_gradient_was_replaced() const;
 
   std::string strategy_;
-  std::vector<at::Tensor> elsewhere_;
-  std::vector<unsigned> hooks_;
+  std::vector<Absent> absent_;
   std::vector<at::Tensor> slices_;  ///< What the optimizers step in their place.
+  std::vector<at::Tensor> slice_gradients_;
   bool slices_are_whole_;
   at::Tensor zero_;
+  at::Tensor scratch_;  ///< Takes what is written to the zeros.
   std::optional<OperatorWatch> watch_;
-  bool used_a_part_ = false;  ///< And no collective has followed, to add the other parts.
-  bool used_nothing_ = false;
+  // A part has been read, and no collective has followed that could add the other parts.
+  bool read_a_part_ = false;
+  bool read_its_elements_ = false;
+  bool misused_ = false;
   bool warned_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include "lockstep/framework/trainer/internal/optimization.h"
 
+#include <map>
 #include <set>
 
 #include <fmt/format.h>
@@ -12,19 +13,6 @@
 #include "lockstep/framework/strategies/sync_batch_norm.h"
 
 namespace lockstep::internal {
-namespace {
-
-/// The optimizer's parameters that are not yet among those `seen`, which they then are.
-std::vector<at::Tensor> unseen(const torch::optim::Optimizer& optimizer,
-                               std::set<const void*>& seen) {
-  std::vector<at::Tensor> parameters = parameters_of(optimizer);
-  std::erase_if(parameters, [&](const at::Tensor& each) {
-    return !seen.insert(each.unsafeGetTensorImpl()).second;
-  });
-  return parameters;
-}
-
-}  // namespace
 
 Optimization::Optimization(Call& job, StopVote& vote)
     : job_(job), vote_(vote), gradient_watch_(job) {
@@ -68,6 +56,7 @@ at::Tensor Optimization::training_step(const Batch& batch) {
 
 at::Tensor Optimization::run_batch(const Batch& batch, PlaceInStep place, CallSite site) {
   const int64_t step = job_.global_step();
+  unscaled_.clear();
   const at::Tensor loss = training_step(batch);
   if (!job_.module().automatic_optimization) {
     if (job_.global_step() != step) job_.precision().update_scale();
@@ -118,25 +107,24 @@ void Optimization::backward(const at::Tensor& loss, const BackwardOptions& optio
 
 // Optimizers may share parameters, whose gradients are unscaled once.
 bool Optimization::unscale(const torch::optim::Optimizer& optimizer) {
+  std::map<const void*, bool> done;
+  for (const auto& [each, finite] : unscaled_) done.emplace(each.unsafeGetTensorImpl(), finite);
   std::vector<at::Tensor> parameters = parameters_of(optimizer);
   bool finite = true;
-  for (const auto& [earlier, was_finite] : unscaled_) {
-    std::set<const void*> done;
-    unseen(*earlier, done);
-    const size_t shared = std::erase_if(parameters, [&](const at::Tensor& each) {
-      return done.contains(each.unsafeGetTensorImpl());
-    });
-    finite &= was_finite || shared == 0;
-  }
+  std::erase_if(parameters, [&](const at::Tensor& each) {
+    const auto found = done.find(each.unsafeGetTensorImpl());
+    if (found != done.end()) finite &= found->second;
+    return found != done.end();
+  });
   finite &= job_.precision().unscale_gradients(parameters, job_.communicator());
-  unscaled_.emplace_back(&optimizer, finite);
+  for (at::Tensor& each : parameters) unscaled_.emplace_back(std::move(each), finite);
   return finite;
 }
 
-void Optimization::step_optimizer(torch::optim::Optimizer& optimizer) {
+bool Optimization::step_optimizer(torch::optim::Optimizer& optimizer) {
   gradient_watch_.end();
   const ScopedAutocast full_precision(job_.device().type(), std::nullopt);
-  if (!unscale(optimizer)) return;
+  if (!unscale(optimizer)) return false;
   watching_gradients([&] { job_.notify(&Hooks::on_before_optimizer_step, optimizer); });
   if (const double limit = job_.options().gradient_clip_val; limit > 0) {
     if (job_.options().gradient_clip_algorithm == ClipAlgorithm::kValue) {
@@ -146,6 +134,7 @@ void Optimization::step_optimizer(torch::optim::Optimizer& optimizer) {
     }
   }
   job_.strategy().optimizer_step(optimizer);
+  return true;
 }
 
 void Optimization::manual_step(torch::optim::Optimizer& optimizer) {
@@ -154,7 +143,10 @@ void Optimization::manual_step(torch::optim::Optimizer& optimizer) {
 }
 
 void Optimization::finish_step() {
-  for (const OptimizerPtr& optimizer : job_.optimizers().optimizers()) step_optimizer(*optimizer);
+  skipped_.clear();
+  for (const OptimizerPtr& optimizer : job_.optimizers().optimizers()) {
+    if (!step_optimizer(*optimizer)) skipped_.push_back(optimizer.get());
+  }
   job_.precision().update_scale();
   count_step();
   step_schedulers(Interval::kStep, /*on_plateau=*/false);
@@ -175,19 +167,22 @@ at::Tensor Optimization::gradient_norm() {
   }
   const bool watching = gradient_watch_.end();
   std::set<const void*> seen;
-  const auto squares_of = [&](const torch::optim::Optimizer& optimizer) {
-    const torch::optim::SGD each_once(unseen(optimizer, seen), /*lr=*/0);
-    return job_.strategy().gradient_norm(each_once).square().to(job_.device());
+  const auto squares_of = [&](std::vector<at::Tensor> parameters) {
+    std::erase_if(parameters,
+                  [&](auto& each) { return !seen.insert(each.unsafeGetTensorImpl()).second; });
+    return job_.strategy()
+        .gradient_norm(torch::optim::SGD(parameters, /*lr=*/0))
+        .square()
+        .to(job_.device());
   };
-  at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(job_.device()));
-  const at::Tensor scale = job_.precision().scale_loss(at::ones_like(squares));
-  for (const auto& [optimizer, finite] : unscaled_) squares += squares_of(*optimizer);
+  std::vector<at::Tensor> parameters;
+  parameters.reserve(unscaled_.size());
+  for (const auto& [each, finite] : unscaled_) parameters.push_back(each);
+  at::Tensor squares = squares_of(parameters);
   for (const OptimizerPtr& optimizer : job_.optimizers().optimizers()) {
-    if (std::ranges::any_of(unscaled_, [&](auto& each) { return each.first == optimizer.get(); })) {
-      continue;
-    }
-    squares += squares_of(*optimizer) / scale.square();
+    std::ranges::copy(parameters_of(*optimizer), std::back_inserter(parameters));
   }
+  squares += squares_of(parameters) / job_.precision().scale_loss(at::ones_like(squares)).square();
   if (watching) gradient_watch_.begin();
   return squares.sqrt();
 }
@@ -202,8 +197,7 @@ void Optimization::step_schedulers(Interval interval, bool on_plateau) {
       continue;
     }
     // A step that an overflow has skipped uses up no rate.
-    const decltype(unscaled_)::value_type skipped(scheduler->optimizer().get(), false);
-    if (by_step && std::ranges::count(unscaled_, skipped) > 0) continue;
+    if (by_step && std::ranges::count(skipped_, scheduler->optimizer().get()) > 0) continue;
     if (!on_plateau) {
       scheduler->step();
     } else if (const std::optional<double> value = Monitor(options.monitor).latest(job_)) {

@@ -51,7 +51,8 @@ class Optimization {
   at::Tensor training_step(const Batch& batch);
   void zero_gradients();
   bool unscale(const torch::optim::Optimizer& optimizer);
-  void step_optimizer(torch::optim::Optimizer& optimizer);
+  /// False if an overflow has skipped the step.
+  bool step_optimizer(torch::optim::Optimizer& optimizer);
   void count_step();
   void finish_step();
 
@@ -60,8 +61,9 @@ class Optimization {
   GradientWatch gradient_watch_;
   std::optional<StepStart> step_start_;
   bool accumulating_ = false;  ///< The last backward pass was not reduced.
-  /// The optimizers whose gradients have been unscaled since then, and whether those were finite.
-  std::vector<std::pair<const torch::optim::Optimizer*, bool>> unscaled_;
+  /// The parameters whose gradients have been unscaled since then, and whether they were finite.
+  std::vector<std::pair<at::Tensor, bool>> unscaled_;
+  std::vector<const torch::optim::Optimizer*> skipped_;  ///< In this step, after an overflow.
 };
 
 }  // namespace lockstep::internal
