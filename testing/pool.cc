@@ -43,7 +43,8 @@ PoolResult Pool::map(Task task, const std::vector<c10::IValue>& arguments) {
   if (keeper_ && keeper_->channel().ready()) stop();  // It has died since the last task.
   if (!keeper_) {
     keeper_ = std::make_unique<internal::Fork>(
-        [this](internal::Channel& owner) { internal::keep_pool(owner, options_); });
+        [this](internal::Channel& owner) { internal::keep_pool(owner, options_); },
+        internal::Fork::Options{.ends_with_parent = true});
     ++starts_;
   }
   keeper_->channel().send(internal::pack(order));
@@ -51,7 +52,7 @@ PoolResult Pool::map(Task task, const std::vector<c10::IValue>& arguments) {
   const Answer answer =
       message ? internal::unpack<Answer>(*message)
               : Answer{Outcome::kCrashed, fmt::format("crashed: the pool's own process {}.",
-                                                      internal::describe_ending(keeper_->wait()))};
+                                                      keeper_->wait().describe())};
   if (!answer.reusable) stop();
 
   for (const internal::Assertion& each : answer.assertions) internal::assertion_hooks.report(each);

@@ -7,6 +7,7 @@ lockstep_library(
     torch = False,
     deps = [
         "//framework:errors",
+        "//framework/host:child_process",
         "//testing:scratch_folder",
     ],
 )
@@ -46,7 +47,7 @@ lockstep_library(
     hdrs = ["local_launch.h"],
     visibility = ["//framework/host:__pkg__"],
     deps = [
-        "//mocks/process:fork",
+        "//framework/host:child_process",
         "//mocks/report:text",
         "//testing:run",
         "//testing:scratch_folder",

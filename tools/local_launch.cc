@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
 #include <algorithm>
 #include <array>
@@ -13,12 +11,13 @@
 #include <regex>
 #include <thread>
 
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/host/internal/child_process.h"
 #include "lockstep/framework/host/internal/descriptor.h"
-#include "lockstep/mocks/process/internal/fork.h"
 #include "lockstep/mocks/process/processes.h"
 #include "lockstep/mocks/report/internal/text.h"
 #include "lockstep/mocks/sim/internal/process_globals.h"
@@ -28,7 +27,7 @@
 namespace lockstep::tools {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using lockstep::internal::ChildProcess;
 using lockstep::internal::Descriptor;
 using test::internal::ProcessGlobals;
 
@@ -41,7 +40,7 @@ Variables inherited_variables() {
   const std::regex of_a_launcher(
       "(SLURM|OMPI|PMIX?|LSB|JSM|TORCHELASTIC|KUBERNETES|PET|MASTER)_.*|"
       "((LOCAL|GROUP|NODE|ROLE)_)?(RANK|WORLD_SIZE)");
-  Variables env = ProcessGlobals::current_env();
+  Variables env = internal::current_variables();
   std::erase_if(env, [&](const auto& each) { return std::regex_match(each.first, of_a_launcher); });
   return env;
 }
@@ -93,97 +92,68 @@ std::string label_of(const Variables& env, size_t position) {
   return fmt::format("process {}", position);
 }
 
-/// One program, in a process group of its own, so that what it starts ends with it.
-class Rank {
- public:
-  Rank(std::string label, std::vector<std::string> program, const Variables& env)
-      : label_(std::move(label)) {
-    std::array<int, 2> ends{};
-    if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail(program.front(), errno);
-    output_.emplace(ends[0]);
-    ::fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    const Descriptor writing_end(ends[1]);
-    fork_.emplace([&](test::internal::Channel& parent) {
-      ::setpgid(0, 0);
-      ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-      ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-      ::dup2(ends[1], STDOUT_FILENO);
-      ::dup2(ends[1], STDERR_FILENO);
-      ProcessGlobals::replace_env(env);
-      std::vector<char*> words(program.size() + 1);
-      std::ranges::transform(program, words.begin(), [](std::string& word) { return word.data(); });
-      ::execvp(words.front(), words.data());
-      parent.send(std::to_string(errno));
-    });
-    if (const auto error = fork_->channel().receive()) fail(program.front(), std::stoi(*error));
-  }
-  Rank(const Rank&) = delete;
-  Rank& operator=(const Rank&) = delete;
-  ~Rank() {
-    if (running()) ::killpg(fork_->pid(), SIGKILL);
-  }
-
-  bool running() const { return !status_; }
-  bool failed() const { return status_.value_or(0) != 0; }
-  int output() const { return output_ ? output_->get() : -1; }
-  std::vector<std::string> summary() const {
-    return {label_, stopped_ ? "was still running, and has been ended"
-                             : test::internal::describe_ending(*status_)};
-  }
-
-  /// Prints the lines that have come, and notes whether the program has ended.
-  void follow(std::ostream& out, bool stop) {
-    siginfo_t ending{};
-    ::waitid(P_PID, fork_->pid(), &ending, WEXITED | WNOHANG | WNOWAIT);
-    stopped_ = stop && ending.si_pid == 0;
-    if (stop || ending.si_pid != 0) {
-      ::killpg(fork_->pid(), SIGKILL);  // Its id cannot be reused before it is waited for.
-      status_ = fork_->wait();
-    }
+/// What one rank prints, which is passed on line by line behind its label.
+struct Output {
+  /// With `last`, no more is to come.
+  void pass_on(std::ostream& out, bool last) {
     std::array<char, 65536> buffer{};  // All that a pipe holds.
-    const ssize_t count = output_ ? ::read(output(), buffer.data(), buffer.size()) : 0;
-    if (count > 0) unfinished_line_.append(buffer.data(), count);
-    if (count == 0 || !running()) output_.reset();
-    if (!output_ && !unfinished_line_.empty() && !unfinished_line_.ends_with('\n')) {
-      unfinished_line_ += '\n';
-    }
+    const ssize_t count = pipe ? ::read(pipe->get(), buffer.data(), buffer.size()) : 0;
+    if (count > 0) unfinished_line.append(buffer.data(), count);
+    if (count == 0 || last) pipe.reset();
+    if (!pipe && !unfinished_line.empty() && !unfinished_line.ends_with('\n'))
+      unfinished_line += '\n';
     size_t start = 0;
-    for (size_t end = 0; (end = unfinished_line_.find('\n', start)) != std::string::npos;) {
-      out << '[' << label_ << "] " << unfinished_line_.substr(start, end + 1 - start);
+    for (size_t end = 0; (end = unfinished_line.find('\n', start)) != std::string::npos;) {
+      out << '[' << label << "] " << unfinished_line.substr(start, end + 1 - start);
       start = end + 1;
     }
-    unfinished_line_.erase(0, start);
+    unfinished_line.erase(0, start);
     out.flush();
   }
 
- private:
-  [[noreturn]] static void fail(const std::string& program, int error) {
-    throw IoError(fmt::format("Cannot start {}: {}.", program, std::strerror(error)));
-  }
-
-  std::string label_;
-  std::optional<Descriptor> output_;
-  std::optional<test::internal::Fork> fork_;
-  std::string unfinished_line_;
-  std::optional<int> status_;
-  bool stopped_ = false;
+  std::string label;
+  std::optional<Descriptor> pipe;
+  std::string unfinished_line;
 };
 
-void follow_to_the_end(std::deque<Rank>& ranks, std::ostream& out) {
+/// Adds a rank that has `env` and no other variables, and returns the pipe of its output.
+Descriptor start(const std::vector<std::string>& program, const Variables& env,
+                 std::deque<ChildProcess>& ranks) {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
+    throw IoError(fmt::format("Cannot start {}: {}.", program.front(), std::strerror(errno)));
+  }
+  Descriptor reading_end(ends[0]);
+  const Descriptor writing_end(ends[1]);
+  const Descriptor nothing(::open("/dev/null", O_RDONLY | O_CLOEXEC));
+  ::fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  const auto restore = c10::make_scope_exit(
+      [own = internal::current_variables()] { ProcessGlobals::replace_env(own); });
+  ProcessGlobals::replace_env(env);
+  ranks.emplace_back(internal::Command{program},
+                     internal::ChildOptions{.ends_with_parent = true,
+                                            .own_group = true,
+                                            .descriptors = {{STDIN_FILENO, nothing.get()},
+                                                            {STDOUT_FILENO, ends[1]},
+                                                            {STDERR_FILENO, ends[1]}}});
+  return reading_end;
+}
+
+void follow_to_the_end(std::deque<ChildProcess>& ranks, std::deque<Output>& outputs,
+                       std::ostream& out) {
   Host& host = current_host();
   for (const int signal : kStopSignals) host.catch_signal(signal, true);
-  auto stop_at = Clock::time_point::max();
-  while (std::ranges::any_of(ranks, &Rank::running)) {
-    std::vector<pollfd> outputs;
-    outputs.reserve(ranks.size());
-    for (const Rank& rank : ranks) outputs.push_back({.fd = rank.output(), .events = POLLIN});
-    ::poll(outputs.data(), outputs.size(), /*timeout=*/10);
-    if (host.take_signal() != 0) stop_at = Clock::now();
-    for (Rank& rank : ranks) {
-      if (rank.running()) rank.follow(out, /*stop=*/Clock::now() >= stop_at);
-      if (rank.failed()) stop_at = std::min(stop_at, Clock::now() + kGrace);
+  internal::watch_together(ranks, kGrace, [&] {
+    std::vector<pollfd> pipes;
+    for (const Output& output : outputs) {
+      if (output.pipe) pipes.push_back({.fd = output.pipe->get(), .events = POLLIN});
     }
-  }
+    ::poll(pipes.data(), pipes.size(), /*timeout=*/10);
+    if (host.take_signal() != 0) std::ranges::for_each(ranks, &ChildProcess::end);
+    for (Output& output : outputs) output.pass_on(out, /*last=*/false);
+    return false;
+  });
+  for (Output& output : outputs) output.pass_on(out, /*last=*/true);
   for (const int signal : kStopSignals) host.catch_signal(signal, false);
 }
 
@@ -198,16 +168,21 @@ bool launch_locally(const test::Launch& launch, const std::vector<std::string>& 
   }
   for (const Warning& warning : launch.warnings) current_host().warn(warning);
   const test::ScratchFolder folder;
-  std::deque<Rank> ranks;
+  std::deque<ChildProcess> ranks;
+  std::deque<Output> outputs;
   for (const Variables& env : local_environments(launch, folder.path())) {
-    ranks.emplace_back(label_of(env, ranks.size()), program, env);
+    outputs.push_back({label_of(env, ranks.size()), start(program, env, ranks)});
   }
-  follow_to_the_end(ranks, out);
+  follow_to_the_end(ranks, outputs, out);
   std::vector<std::vector<std::string>> rows;
-  rows.reserve(ranks.size());
-  for (const Rank& rank : ranks) rows.push_back(rank.summary());
+  for (ChildProcess& rank : ranks) {
+    const internal::Ending ending = rank.wait();
+    rows.push_back({outputs[rows.size()].label, ending.by_parent
+                                                    ? "was still running, and has been ended"
+                                                    : ending.describe()});
+  }
   out << test::internal::format_table(rows);
-  return std::ranges::none_of(ranks, &Rank::failed);
+  return std::ranges::none_of(ranks, &internal::Ending::failed, &ChildProcess::wait);
 }
 
 }  // namespace lockstep::tools

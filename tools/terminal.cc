@@ -13,6 +13,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/internal/child_process.h"
 #include "lockstep/testing/scratch_folder.h"
 
 namespace lockstep::tools {
@@ -57,8 +58,8 @@ class CheckedOutput final : public std::streambuf {
 };
 
 // A rank can be anywhere in the user's code, so the work cannot be asked to stop. It gets a process
-// and a folder of its own, and this one stays idle to clear them away. Returns its wait status.
-int supervise(const std::function<int()>& command) {
+// and a folder of its own, and this one stays idle to clear them away.
+internal::Ending supervise(const std::function<int()>& command) {
   sigset_t signals;
   sigset_t usual;
   ::sigemptyset(&signals);
@@ -70,30 +71,26 @@ int supervise(const std::function<int()>& command) {
   std::signal(SIGCHLD, SIG_DFL);
   ::sigprocmask(SIG_BLOCK, &signals, &usual);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  int status = 0;
+  internal::Ending ending;
   {
     const test::ScratchFolder folder;
-    std::fflush(nullptr);
-    const pid_t worker = ::fork();
-    if (worker < 0) throw IoError(fmt::format("Cannot start a process: {}.", std::strerror(errno)));
-    if (worker == 0) {
-      ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    const auto work = [&] {
       ::sigprocmask(SIG_SETMASK, &usual, nullptr);
       ::setenv("TMPDIR", folder.path().c_str(), /*overwrite=*/1);
-      const int result = command();
-      std::fflush(nullptr);
-      std::_Exit(result);
-    }
-    while (::waitpid(worker, &status, WNOHANG) == 0) {
+      return command();
+    };
+    internal::ChildProcess worker(work, {.ends_with_parent = true});
+    while (!worker.poll()) {
       if (const int signal = ::sigwaitinfo(&signals, nullptr); signal > 0 && signal != SIGCHLD) {
-        ::kill(worker, signal);
+        worker.send_signal(signal);
       }
     }
+    ending = worker.wait();
     // The worker's own children end with it, but until then they could write to the folder.
     while (::wait(nullptr) > 0) continue;
   }
   ::sigprocmask(SIG_SETMASK, &usual, nullptr);
-  return status;
+  return ending;
 }
 
 }  // namespace
@@ -117,9 +114,9 @@ int with_checked_output(const std::function<int()>& command) {
 }
 
 int interruptibly(const std::function<int()>& command) {
-  const int status = supervise(command);
-  if (WIFSIGNALED(status)) std::raise(WTERMSIG(status));
-  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  const internal::Ending ending = supervise(command);
+  if (ending.signal != 0) std::raise(ending.signal);
+  return ending.shell_status();
 }
 
 }  // namespace lockstep::tools

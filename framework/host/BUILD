@@ -33,11 +33,11 @@ lockstep_library(
 )
 
 lockstep_library(
-    name = "children",
-    srcs = ["internal/children.cc"],
-    hdrs = ["internal/children.h"],
+    name = "child_process",
+    srcs = ["internal/child_process.cc"],
+    hdrs = ["internal/child_process.h"],
     torch = False,
-    visibility = ["//visibility:private"],
+    visibility = ["//:__subpackages__"],
     deps = [
         ":file_system",
         ":machine",
@@ -82,6 +82,7 @@ lockstep_library(
     name = "host",
     srcs = [
         "host.cc",
+        "internal/copies.cc",
         "internal/gloo.cc",
         "internal/group_options.cc",
         "internal/network.cc",
@@ -92,6 +93,7 @@ lockstep_library(
     hdrs = [
         "forwarding_host.h",
         "host.h",
+        "internal/copies.h",
         "internal/group_options.h",
         "internal/network.h",
         "internal/single_backend_group.h",
@@ -104,7 +106,7 @@ lockstep_library(
         "spawn.h",
     ],
     deps = [
-        ":children",
+        ":child_process",
         ":file_system",
         ":gloo_declarations",
         ":machine",
@@ -132,6 +134,12 @@ lockstep_test(
     ],
     torch = False,
     deps = ["//tools:local_launch"],
+)
+
+lockstep_test(
+    name = "child_process_test",
+    torch = False,
+    deps = [":child_process"],
 )
 
 lockstep_test(

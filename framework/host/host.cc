@@ -15,7 +15,8 @@
 #include <fmt/format.h>
 #include <torch/cuda.h>
 
-#include "lockstep/framework/host/internal/children.h"
+#include "lockstep/framework/host/internal/child_process.h"
+#include "lockstep/framework/host/internal/copies.h"
 #include "lockstep/framework/host/internal/network.h"
 #include "lockstep/framework/host/internal/workers.h"
 
@@ -86,7 +87,7 @@ class RealHost final : public Host, private Observer {
   }
   bool replaying() const override { return workers_.replaying(); }
   int run_command(const std::vector<std::string>& arguments) override {
-    return internal::run_command(arguments);
+    return internal::ChildProcess(internal::Command{arguments}).wait().shell_status();
   }
 
   ProcessGroupPtr init_process_group(const ProcessGroupOptions& options) override {

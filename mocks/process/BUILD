@@ -36,6 +36,7 @@ lockstep_library(
     deps = [
         ":wire",
         "//framework:errors",
+        "//framework/host:child_process",
     ],
 )
 

@@ -1,12 +1,10 @@
 #include "lockstep/scenarios/internal/forked_workers.h"
 
 #include <poll.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -27,8 +25,11 @@ void ForkedWorkers::search(int64_t count, const std::function<std::string(int64_
     for (Worker& worker : workers_) {
       if (worker.task || sent == count) continue;
       if (!worker.process) {
+        // The caller's output may be a report.
         worker.process =
-            std::make_unique<Fork>([this](Channel& owner) { serve_until_closed(owner); });
+            std::make_unique<Fork>([this](Channel& owner) { serve_until_closed(owner); },
+                                   Fork::Options{.ends_with_parent = true,
+                                                 .descriptors = {{STDOUT_FILENO, STDERR_FILENO}}});
       }
       worker.process->channel().send(request(sent));
       worker.task = sent++;
@@ -46,9 +47,7 @@ void ForkedWorkers::search(int64_t count, const std::function<std::string(int64_
 }
 
 void ForkedWorkers::serve_until_closed(Channel& owner) {
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   ::setenv("TMPDIR", scratch_.path().c_str(), /*overwrite=*/1);
-  ::dup2(STDERR_FILENO, STDOUT_FILENO);  // The caller's output may be a report.
   while (const auto request = owner.receive()) owner.send(serve_(*request));
 }
 
@@ -68,9 +67,7 @@ ForkedWorkers::Worker& ForkedWorkers::next_to_reply() {
 Reply ForkedWorkers::collect(Worker& worker) {
   worker.task.reset();
   if (auto text = worker.process->channel().receive()) return {std::move(*text)};
-  const std::unique_ptr<Fork> dead = std::move(worker.process);
-  dead->kill();  // In case it has only closed the channel.
-  return {describe_ending(dead->wait()), /*died=*/true};
+  return {std::exchange(worker.process, nullptr)->end().describe(), /*died=*/true};
 }
 
 }  // namespace lockstep::test::internal

@@ -1,8 +1,5 @@
 #include "lockstep/testing/internal/pool_keeper.h"
 
-#include <sys/prctl.h>
-
-#include <csignal>
 #include <filesystem>
 
 #include <ATen/Context.h>
@@ -68,7 +65,7 @@ std::vector<Assertion> last_assertions;
 
 void work(const Communicator& ranks, uint64_t seed) {
   Uplink& uplink = Uplink::current();
-  const Variables env = ProcessGlobals::current_env();
+  const Variables env = current_variables();
   const caffe2::TypeMeta dtype = c10::get_default_dtype();
   for (std::string value;;) {
     const auto [task, argument] = uplink.ask(
@@ -92,7 +89,6 @@ void work(const Communicator& ranks, uint64_t seed) {
 }  // namespace
 
 void keep_pool(Channel& owner, const RanksOptions& options) {
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   assertion_hooks.report = [](const Assertion& each) { last_assertions.push_back(each); };
   Keeper own(owner, options.world_size);
   keeper = &own;

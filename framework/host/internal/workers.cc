@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
 #include <csignal>
 #include <cstring>
@@ -13,10 +11,10 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/host/internal/children.h"
+#include "lockstep/framework/host/internal/child_process.h"
 
 namespace lockstep::internal {
 namespace {
@@ -64,59 +62,44 @@ std::vector<std::string> pieces_in(int file) {
   put(file, fmt::format("{:020}", host.now().count()));
   put(file, outcome.encoded);
   std::cout.flush();
-  std::fflush(nullptr);
-  std::_Exit(EXIT_SUCCESS);
+  exit_at_once(outcome.failed() ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
-struct Worker {
-  int rank = 0;
-  Descriptor file = memory_file();
-  pid_t pid = 0;  ///< 0 unless it is running.
-  std::optional<CallOutcome> outcome;
-  /// Empty for a death, which so counts as earlier than the broken connections that it causes.
-  std::string ended_at;
-
-  bool running() const { return pid != 0; }
-  bool failed() const { return outcome && outcome->failed(); }
-
-  void poll() {
-    int status = 0;
-    if (!running() || ::waitpid(pid, &status, WNOHANG) == 0) return;
-    pid = 0;
-    std::vector<std::string> pieces = pieces_in(file.get());
-    if (WIFSIGNALED(status)) {
-      outcome = CallOutcome::of_failure(
-          rank, fmt::format("It was killed by signal {} ({}).", WTERMSIG(status),
-                            ::strsignal(WTERMSIG(status))));
-    } else if (pieces.size() != 2) {
-      outcome = CallOutcome::of_failure(rank, kWorkerNeverArrived);
-    } else {
-      ended_at = pieces[0];
-      outcome = CallOutcome{std::move(pieces[1])};
-    }
+/// When a worker that has ended did so, and how. A death has no time, and so counts as earlier than
+/// the broken connections that it causes.
+std::pair<std::string, CallOutcome> outcome_of(int rank, const Ending& ending, int file) {
+  if (ending.signal != 0) {
+    return {"", CallOutcome::of_failure(rank, "It " + ending.describe(/*by_number=*/true) + ".")};
   }
-};
+  std::vector<std::string> pieces = pieces_in(file);
+  if (pieces.size() != 2) return {"", CallOutcome::of_failure(rank, kWorkerNeverArrived)};
+  return {pieces[0], {std::move(pieces[1])}};
+}
 
-CallOutcome wait_for_all(std::vector<Worker>& workers, Host& host) {
+/// The earliest failure, or else the first worker's result.
+CallOutcome wait_for_all(const Spawn& spawn, std::deque<ChildProcess>& workers,
+                         const std::vector<Descriptor>& files, Host& host) {
+  std::map<size_t, std::pair<std::string, CallOutcome>> outcomes;
+  const auto collect = [&] {
+    for (size_t i = 0; i < workers.size(); ++i) {
+      const std::optional<Ending>& ending = workers[i].poll();
+      if (!ending || ending->by_parent || outcomes.contains(i)) continue;
+      outcomes[i] = outcome_of(spawn.workers[i].rank, *ending, files[i].get());
+    }
+    return std::ranges::any_of(outcomes, [](auto& each) { return each.second.second.failed(); });
+  };
   // After a failure the others get a moment, in case one of them is its cause.
-  constexpr std::chrono::milliseconds kGrace(200);
-  auto give_up_at = std::chrono::nanoseconds::max();
-  while (std::ranges::any_of(workers, &Worker::running) && host.now() < give_up_at) {
+  watch_together(workers, std::chrono::milliseconds(200), [&] {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    const int signal = host.take_signal();
-    for (Worker& worker : workers) {
-      if (signal != 0 && worker.running()) ::kill(worker.pid, signal);
-      worker.poll();
-      if (worker.failed()) give_up_at = std::min(give_up_at, host.now() + kGrace);
+    if (const int signal = host.take_signal()) {
+      for (const ChildProcess& worker : workers) worker.send_signal(signal);
     }
-  }
-  Worker* speaker = &workers.front();
-  for (Worker& worker : workers) {
-    if (worker.failed() && (!speaker->failed() || worker.ended_at < speaker->ended_at)) {
-      speaker = &worker;
-    }
-  }
-  return std::move(*speaker->outcome);
+    return collect();
+  });
+  if (!collect()) return std::move(outcomes.at(0).second);
+  std::erase_if(outcomes, [](auto& each) { return !each.second.second.failed(); });
+  return std::ranges::min_element(outcomes, {}, [](auto& each) { return each.second.first; })
+      ->second.second;
 }
 
 }  // namespace
@@ -127,7 +110,6 @@ Workers::Workers() {
   int assignment_file = -1;
   std::istringstream(files) >> assignment_file >> result_file_ >> standard_output_;
   ::unsetenv(kWorkerFiles);
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::vector<std::string> pieces = pieces_in(Descriptor(assignment_file).get());
   Assignment& assignment = assignment_.emplace(Assignment{.input = std::move(pieces.back())});
   pieces.pop_back();
@@ -156,39 +138,37 @@ std::string Workers::spawn(const Spawn& spawn, bool fork, Host& host) {
   for (const CallOutcome& outcome : history_) put(assignment_file.get(), outcome.encoded);
   put(assignment_file.get(), input);
   const Descriptor output(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3));
+  const Descriptor nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
 
-  std::vector<Worker> workers(spawn.workers.size());
-  const auto clean_up = c10::make_scope_exit([&] {
-    for (const Worker& worker : workers) {
-      if (worker.pid > 0 && ::kill(worker.pid, SIGKILL) == 0) ::waitpid(worker.pid, nullptr, 0);
-    }
-    for (const int signal : kPassedOn) host.catch_signal(signal, false);
-  });
-  for (size_t i = 0; i < workers.size(); ++i) {
-    const Child& child = spawn.workers[i];
-    const int result = workers[i].file.get();
-    workers[i].rank = child.rank;
-    if (!fork) {
-      put(result, std::to_string(child.rank));
-      for (const auto& [name, value] : child.variables) {
-        put(result, name);
-        put(result, value);
-      }
-      workers[i].pid = start_silent_copy(
-          {{kWorkerFiles, fmt::format("{} {} {}", assignment_file.get(), result, output.get())}},
-          {assignment_file.get(), result, output.get()});
+  std::vector<Descriptor> files;
+  std::deque<ChildProcess> workers;
+  for (const Child& child : spawn.workers) {
+    const int result = files.emplace_back(memory_file()).get();
+    ChildOptions options{.ends_with_parent = true};
+    if (fork) {
+      const auto work = [&]() -> int {
+        at::set_num_threads(1);  // The parent's thread pool has not come along.
+        work_and_exit(spawn, {.input = input, .child = child}, result, host);
+      };
+      workers.emplace_back(work, options);
       continue;
     }
-    const pid_t pid = ::fork();
-    if (pid < 0) throw IoError(fmt::format("Cannot fork: {}.", std::strerror(errno)));
-    workers[i].pid = pid;
-    if (pid > 0) continue;
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    at::set_num_threads(1);  // The parent's thread pool has not come along.
-    work_and_exit(spawn, {.input = input, .child = child}, result, host);
+    put(result, std::to_string(child.rank));
+    for (const auto& [name, value] : child.variables) {
+      put(result, name);
+      put(result, value);
+    }
+    const std::array inherited{assignment_file.get(), result, output.get()};
+    for (const int each : inherited) options.descriptors[each] = each;
+    options.descriptors[STDOUT_FILENO] = nowhere.get();
+    workers.emplace_back(
+        Command::again({{kWorkerFiles, fmt::to_string(fmt::join(inherited, " "))}}), options);
   }
   for (const int signal : kPassedOn) host.catch_signal(signal, true);
-  return history_.emplace_back(wait_for_all(workers, host)).result();
+  const auto restore = c10::make_scope_exit([&] {
+    for (const int signal : kPassedOn) host.catch_signal(signal, false);
+  });
+  return history_.emplace_back(wait_for_all(spawn, workers, files, host)).result();
 }
 
 }  // namespace lockstep::internal

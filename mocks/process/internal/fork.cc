@@ -3,13 +3,9 @@
 #include <poll.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
-#include <csignal>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <set>
@@ -22,6 +18,8 @@
 
 namespace lockstep::test::internal {
 namespace {
+
+using lockstep::internal::Descriptor;
 
 // A process forks from one thread at a time, which is also the one that opens and closes channels.
 std::set<int>& open_channels() {
@@ -38,25 +36,22 @@ bool read_exactly(int descriptor, std::string& bytes) {
   return true;
 }
 
-[[noreturn]] void fail_to_start(int error) {
-  throw IoError(fmt::format("Cannot start a process: {}.", std::strerror(error)));
+std::array<Descriptor, 2> socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw IoError(fmt::format("Cannot start a process: {}.", std::strerror(errno)));
+  }
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
-[[noreturn]] void exit_at_once(int status) {
-  std::fflush(nullptr);
-  std::_Exit(status);
-}
-
-// An exception must not climb into the parent's frames, of which the child has a copy.
-[[noreturn]] void run_child(const std::function<void(Channel&)>& main, int descriptor) noexcept {
+[[noreturn]] int run_child(const Fork::Main& main, std::array<Descriptor, 2>& ends) {
+  ::close(ends[0].release());
   for (const int each : std::exchange(open_channels(), {})) ::close(each);
   const rlimit no_core_file{};
   ::setrlimit(RLIMIT_CORE, &no_core_file);
-  // If the child calls exit, the parent's static objects are not its to destroy.
-  ::on_exit([](int status, void* /*data*/) { exit_at_once(status); }, nullptr);
-  Channel channel(descriptor);
+  Channel channel(ends[1].release());
   main(channel);
-  exit_at_once(EXIT_SUCCESS);
+  lockstep::internal::exit_at_once(EXIT_SUCCESS);
 }
 
 }  // namespace
@@ -91,37 +86,9 @@ bool Channel::ready() const {
   return ::poll(&entry, 1, 0) > 0;
 }
 
-Fork::Fork(const std::function<void(Channel&)>& main) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) fail_to_start(errno);
-  channel_.emplace(ends[0]);
-  std::fflush(nullptr);  // Or the child would print what is buffered once more.
-  pid_ = ::fork();
-  if (pid_ == 0) run_child(main, ends[1]);
-  const int error = errno;
-  ::close(ends[1]);
-  if (pid_ < 0) fail_to_start(error);
-}
+Fork::Fork(const Main& main, const Options& options) : Fork(main, options, socket_pair()) {}
 
-Fork::~Fork() {
-  kill();
-  wait();
-}
-
-void Fork::kill() const {
-  if (!status_) ::kill(pid_, SIGKILL);
-}
-
-int Fork::wait() {
-  if (!status_) TEMP_FAILURE_RETRY(::waitpid(pid_, &status_.emplace(), 0));
-  return *status_;
-}
-
-std::string describe_ending(int status) {
-  if (WIFEXITED(status)) return fmt::format("exited with status {}", WEXITSTATUS(status));
-  const char* name = ::sigabbrev_np(WTERMSIG(status));
-  return name != nullptr ? fmt::format("was killed by SIG{}", name)
-                         : fmt::format("was killed by signal {}", WTERMSIG(status));
-}
+Fork::Fork(const Main& main, const Options& options, std::array<Descriptor, 2> ends)
+    : ChildProcess([&] { return run_child(main, ends); }, options), channel_(ends[0].release()) {}
 
 }  // namespace lockstep::test::internal

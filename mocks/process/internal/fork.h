@@ -1,13 +1,15 @@
 // A forked process, and the channel of messages between it and its parent.
 #pragma once
 
-#include <sys/types.h>
-
+#include <array>
 #include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
+
+#include "lockstep/framework/host/internal/child_process.h"
+#include "lockstep/framework/host/internal/descriptor.h"
 
 namespace lockstep::test::internal {
 
@@ -33,28 +35,21 @@ class Channel {
   std::mutex sending_;
 };
 
-class Fork {
+class Fork : public lockstep::internal::ChildProcess {
  public:
-  /// Runs `main` in the child, which then exits without destroying anything. Throws IoError.
-  explicit Fork(const std::function<void(Channel&)>& main);
-  Fork(const Fork&) = delete;
-  Fork& operator=(const Fork&) = delete;
-  ~Fork();
+  using Main = std::function<void(Channel&)>;
+  using Options = lockstep::internal::ChildOptions;
 
-  pid_t pid() const { return pid_; }
-  Channel& channel() { return *channel_; }
+  /// Runs `main` in the child, which then exits. Throws IoError.
+  explicit Fork(const Main& main, const Options& options = {});
 
-  void kill() const;
-  /// Waits for the child to end, and returns its status as waitpid gives it.
-  int wait();
+  Channel& channel() { return channel_; }
 
  private:
-  pid_t pid_ = 0;
-  std::optional<int> status_;
-  std::optional<Channel> channel_;
-};
+  Fork(const Main& main, const Options& options,
+       std::array<lockstep::internal::Descriptor, 2> ends);
 
-/// "exited with status 3" or "was killed by SIGSEGV".
-std::string describe_ending(int status);
+  Channel channel_;
+};
 
 }  // namespace lockstep::test::internal

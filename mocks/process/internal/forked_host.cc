@@ -49,7 +49,7 @@ class ForkedHost final : public ForwardingHost {
           ProcessGlobals::replace_env(env);
           proxy.host().relaunch(copies);
         },
-        ProcessGlobals::current_env(), children);
+        current_variables(), children);
   }
 
   std::string spawn(const Spawn& spawn) override {
@@ -64,7 +64,7 @@ class ForkedHost final : public ForwardingHost {
           ProcessGlobals::replace_env(env);
           return proxy.host().spawn({.workers = workers, .input = [&] { return text; }});
         },
-        ProcessGlobals::current_env(), spawn.workers, input);
+        current_variables(), spawn.workers, input);
   }
 
   int run_command(const std::vector<std::string>& arguments) override {

@@ -102,8 +102,7 @@ void Proxy::listen() {
 }
 
 void Proxy::note_death() {
-  fork_.kill();  // In case it has only closed the channel.
-  process_.kill(fmt::format("It {}.", describe_ending(fork_.wait())));
+  process_.kill(fmt::format("It {}.", fork_.end().describe()));
   for (const auto& [id, own] : groups_) {
     for (int rank = 0; rank < own.group->size(); ++rank) {
       Proxy* partner = supervisor_.proxies_.at(&own.group->member(rank)).get();
@@ -120,8 +119,7 @@ std::string Proxy::serve() {
     listen();
     const std::optional<std::string> message = fork_.channel().receive();
     if (!message) {
-      fork_.kill();
-      if (fork_.wait() == 0) {
+      if (!fork_.end().failed()) {
         finish({});
         break;
       }

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <cstring>
 #include <iostream>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -51,18 +50,8 @@ void ProcessGlobals::swap() {
   other_output_ = std::cout.rdbuf(other_output_);
 }
 
-Variables ProcessGlobals::current_env() {
-  Variables env;
-  for (const char* entry : copy_of_environ()) {
-    if (const char* equals = entry != nullptr ? std::strchr(entry, '=') : nullptr) {
-      env.emplace(std::string(entry, equals), equals + 1);
-    }
-  }
-  return env;
-}
-
 void ProcessGlobals::replace_env(const Variables& env) {
-  for (const auto& [name, value] : current_env()) ::unsetenv(name.c_str());
+  for (const auto& [name, value] : current_variables()) ::unsetenv(name.c_str());
   for (const auto& [name, value] : env) ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
 }
 

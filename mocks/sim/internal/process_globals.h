@@ -10,9 +10,11 @@
 
 #include <ATen/core/MT19937RNGEngine.h>
 
-#include "lockstep/framework/host/variables.h"
+#include "lockstep/framework/host/internal/child_process.h"
 
 namespace lockstep::test::internal {
+
+using lockstep::internal::current_variables;
 
 class ProcessGlobals {
  public:
@@ -22,8 +24,6 @@ class ProcessGlobals {
   /// Exchanges these with the globals in force. Calling it again changes them back.
   void swap();
 
-  /// The environment in force.
-  static Variables current_env();
   static void replace_env(const Variables& env);
 
  private:

@@ -46,7 +46,7 @@ class SimulatedHost final : public Host {
 
   void relaunch(const std::vector<Child>& children) override {
     if (!alive()) return;
-    const Variables inherited = ProcessGlobals::current_env();
+    const Variables inherited = current_variables();
     for (const Child& child : children) {
       Variables env = child.variables;
       env.insert(inherited.begin(), inherited.end());

@@ -55,7 +55,7 @@ void start_workers(Process& caller, const Spawn& spawn) {
   for (Process* worker : earlier) worker->spawning.stands_aside = true;
   for (const Child& child : spawn.workers) {
     Process& worker = Process::start(caller.world(), {.node = caller.record.node,
-                                                      .env = ProcessGlobals::current_env(),
+                                                      .env = current_variables(),
                                                       .accessible_gpus = caller.accessible_gpus()});
     worker.spawning.caller = &caller;
     worker.spawning.assignment = {own.history, input, child};
