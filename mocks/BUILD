@@ -16,7 +16,7 @@ lockstep_library(
     visibility = ["//visibility:public"],
     deps = [
         "//framework/host",
-        "//mocks/sim:calls",
+        "//mocks/internal/rank:calls",
         "//third_party:gtest",
     ],
 )

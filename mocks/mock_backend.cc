@@ -1,6 +1,6 @@
 #include "lockstep/mocks/mock_backend.h"
 
-#include "lockstep/mocks/sim/internal/call.h"
+#include "lockstep/mocks/internal/rank/call.h"
 
 namespace lockstep::test {
 namespace {

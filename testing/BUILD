@@ -83,7 +83,7 @@ lockstep_library(
     torch = False,
     visibility = ["//visibility:private"],
     deps = [
-        "//mocks/sim:assertions",
+        "//mocks/internal/rank:assertions",
         "//third_party:gtest",
     ],
     alwayslink = True,
@@ -172,7 +172,7 @@ lockstep_library(
         ":run",
         "//framework:text",
         "//framework/callbacks",
-        "//mocks/process:shared_array",
+        "//mocks/internal:shared_array",
     ],
 )
 

@@ -11,7 +11,7 @@
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/module/module.h"
-#include "lockstep/mocks/process/internal/shared_array.h"
+#include "lockstep/mocks/internal/shared_array.h"
 #include "lockstep/mocks/sim/faults.h"
 #include "lockstep/testing/run.h"
 

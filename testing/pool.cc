@@ -36,7 +36,7 @@ PoolResult Pool::map(Task task, const std::vector<c10::IValue>& arguments) {
     throw MisconfigurationError(fmt::format("A pool of {} ranks was given {} arguments.",
                                             options_.world_size, arguments.size()));
   }
-  Order order{.task = task};
+  Order order{.task = std::bit_cast<uintptr_t>(task)};
   for (int rank = 0; rank < options_.world_size; ++rank) {
     order.arguments.push_back(to_bytes(arguments.empty() ? c10::IValue() : arguments[rank]));
   }

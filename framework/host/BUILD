@@ -35,7 +35,10 @@ lockstep_library(
 lockstep_library(
     name = "child_process",
     srcs = ["internal/child_process.cc"],
-    hdrs = ["internal/child_process.h"],
+    hdrs = [
+        "internal/child_process.h",
+        "internal/wire.h",
+    ],
     torch = False,
     visibility = ["//:__subpackages__"],
     deps = [

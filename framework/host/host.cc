@@ -31,8 +31,7 @@ class RealHost final : public Host, private Observer {
   RealHost() { internal::end_with_parent(); }
 
   std::optional<std::string> env(const std::string& name) const override {
-    const char* value = std::getenv(name.c_str());
-    return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
+    return internal::current_variable(name);
   }
   void set_env(const std::string& name, const std::string& value) override {
     ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);

@@ -6,18 +6,6 @@ package(default_visibility = [
 ])
 
 lockstep_library(
-    name = "shared_array",
-    hdrs = ["internal/shared_array.h"],
-    torch = False,
-)
-
-lockstep_library(
-    name = "wire",
-    hdrs = ["internal/wire.h"],
-    torch = False,
-)
-
-lockstep_library(
     name = "mode",
     srcs = ["mode.cc"],
     hdrs = ["mode.h"],
@@ -31,43 +19,59 @@ lockstep_library(
 lockstep_library(
     name = "fork",
     srcs = ["internal/fork.cc"],
-    hdrs = ["internal/fork.h"],
+    hdrs = [
+        "internal/fork.h",
+    ],
     torch = False,
     deps = [
-        ":wire",
         "//framework:errors",
         "//framework/host:child_process",
+    ],
+)
+
+# What a real process needs, which is nothing of the simulator.
+lockstep_library(
+    name = "supervised",
+    srcs = [
+        "internal/gated_backend.cc",
+        "internal/messages.cc",
+        "internal/real_call.cc",
+        "internal/real_gpus.cc",
+        "internal/supervised_host.cc",
+        "internal/supervised_process.cc",
+    ],
+    hdrs = [
+        "internal/gated_backend.h",
+        "internal/messages.h",
+        "internal/real_call.h",
+        "internal/real_gpus.h",
+        "internal/supervised_host.h",
+        "internal/supervised_process.h",
+    ],
+    deps = [
+        ":fork",
+        ":mode",
+        "//framework:text",
+        "//framework/state",
+        "//mocks/internal/rank",
     ],
 )
 
 lockstep_library(
     name = "process",
     srcs = [
-        "internal/forked_host.cc",
-        "internal/gated_backend.cc",
-        "internal/hardware.cc",
-        "internal/messages.cc",
-        "internal/proxy.cc",
-        "internal/real_call.cc",
-        "internal/uplink.cc",
+        "internal/stand_in.cc",
+        "internal/supervisor.cc",
         "processes.cc",
     ],
     hdrs = [
-        "internal/forked_host.h",
-        "internal/gated_backend.h",
-        "internal/hardware.h",
-        "internal/messages.h",
-        "internal/proxy.h",
-        "internal/real_call.h",
-        "internal/uplink.h",
+        "internal/stand_in.h",
+        "internal/supervisor.h",
         "processes.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
-        ":fork",
-        ":mode",
-        "//framework:text",
-        "//framework/state",
+        ":supervised",
         "//mocks/sim",
     ],
 )

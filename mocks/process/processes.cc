@@ -5,7 +5,7 @@
 
 #include "lockstep/framework/host/internal/nccl.h"
 #include "lockstep/framework/internal/text.h"
-#include "lockstep/mocks/process/internal/proxy.h"
+#include "lockstep/mocks/process/internal/supervisor.h"
 
 namespace lockstep::test {
 
@@ -31,7 +31,7 @@ Report run_processes(RunMode mode, const Cluster& cluster, const Launch& launch,
   if (const auto reason = mode == RunMode::kGpu ? why_no_real_gpus(gpus) : std::nullopt) {
     return {.outcome = Outcome::kMisconfigured, .message = "misconfigured: " + *reason};
   }
-  // The supervisor watches each real process, and a proxy that waits for one is not stuck.
+  // The supervisor watches each real process, and a stand-in that waits for one is not stuck.
   internal::Supervisor supervisor(mode, std::exchange(options.watchdog, std::chrono::years(1)));
   options.gpus = mode == RunMode::kGpu ? GpuBacking::kHardware : GpuBacking::kSharedWithForks;
   if (mode == RunMode::kGpu) options.checks = false;  // They read tensors where they lie.

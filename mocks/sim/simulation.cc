@@ -5,30 +5,12 @@
 #include <fmt/format.h>
 
 #include "lockstep/mocks/report/internal/summary.h"
-#include "lockstep/mocks/report/internal/text.h"
-#include "lockstep/mocks/sim/internal/process.h"
 #include "lockstep/mocks/sim/internal/signals.h"
+#include "lockstep/mocks/sim/internal/simulated_process.h"
 
 namespace lockstep::test {
 namespace internal {
 namespace {
-
-Failure reach_verdict(const World& world, const Records& records, Scheduler::Stop stop) {
-  // All the replicas completed that step, so whatever else went wrong came later.
-  if (world.checks && world.checks->divergence()) {
-    return {Outcome::kDiverged, "diverged: " + *world.checks->divergence()};
-  }
-  if (world.first_failure != nullptr) return diagnose_failure(records, *world.first_failure);
-  if (world.mismatch) return diagnose_mismatch(records, *world.mismatch);
-  if (const auto problem = world.rendezvous.diagnose()) {
-    return {Outcome::kMisconfigured, "misconfigured: " + *problem};
-  }
-  if (!std::ranges::all_of(records, &ProcessRecord::finished)) {
-    return diagnose_deadlock(records, stop == Scheduler::Stop::kTimeout);
-  }
-  return {Outcome::kCompleted,
-          fmt::format("completed: {} ended normally", counted(std::ssize(records), "process"))};
-}
 
 Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing) {
   for (const Node& node : world.cluster.nodes) {
@@ -38,11 +20,11 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing)
                                                  .memory_bytes = world.cluster.gpu_memory_bytes,
                                                  .backing = backing}));
   }
-  for (const ProcessSpec& spec : world.launch.processes) Process::start(world, spec);
+  for (const ProcessSpec& spec : world.launch.processes) SimulatedProcess::start(world, spec);
 
   const Scheduler::Stop stop = world.scheduler.run();
   if (stop == Scheduler::Stop::kWatchdog) {
-    static_cast<Process*>(world.scheduler.stuck())
+    static_cast<SimulatedProcess*>(world.scheduler.stuck())
         ->fail({Outcome::kCrashed, watchdog_verdict(watchdog)});
   }
 
@@ -51,9 +33,10 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing)
     process->note_gpu_memory();
     if (!process->spawning.stands_aside) records.push_back(&process->record);
   }
-  const auto [outcome, message] = reach_verdict(world, records, stop);
+  const auto [outcome, message] = world.judge.verdict(records, stop == Scheduler::Stop::kTimeout);
   Attempt attempt{outcome, message};
-  attempt.killed = world.first_failure != nullptr && world.first_failure->killed_by_signal;
+  const ProcessRecord* cause = world.judge.first_failure();
+  attempt.killed = cause != nullptr && cause->killed_by_signal;
   if (world.keeps_history) attempt.timeline = make_timeline(world, records);
   for (const auto& process : world.processes) {
     if (process->spawning.stands_aside && !process->spawning.caller)
@@ -65,7 +48,7 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing)
                 .commands = world.commands,
                 .virtual_seconds = std::chrono::duration<double>(world.scheduler.now()).count(),
                 .trace_digest = fmt::format("{:016x}", world.scheduler.trace().value())};
-  if (world.checks) report.findings = world.checks->findings();
+  report.findings = world.judge.checks.findings();
   report.attempts.push_back(std::move(attempt));
   for (const Assertion& failed : world.assertions) assertion_hooks.report(failed);
   summarize(std::move(records), world.cluster, world.launch, report);
@@ -77,15 +60,16 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing)
 
 Report simulate(const Cluster& cluster, const Launch& launch, const std::function<void()>& program,
                 const SimulationOptions& options) {
-  internal::World world{.cluster = cluster,
-                        .launch = launch,
-                        .program = program,
-                        .seed = options.seed,
-                        .working_directory = options.working_directory,
-                        .keeps_history = options.timeline,
-                        .scheduler = internal::Scheduler(options.seed, options.watchdog),
-                        .rendezvous = internal::Rendezvous(cluster, launch)};
-  if (options.checks) world.checks.emplace();
+  internal::World world{
+      .cluster = cluster,
+      .launch = launch,
+      .program = program,
+      .seed = options.seed,
+      .surroundings = {cluster.interactive, options.working_directory, launch.files},
+      .has_checks = options.checks,
+      .keeps_history = options.timeline,
+      .scheduler = internal::Scheduler(options.seed, options.watchdog),
+      .judge = internal::Judge(cluster, launch)};
   internal::schedule_time_limit(world, options.elapsed);
   internal::protect_real_environment();
   // With more, each rank would grow a thread pool, and sums would depend on the machine's cores.

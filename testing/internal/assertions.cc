@@ -1,6 +1,6 @@
 // Connects GoogleTest to the harness, which does not itself link it.
 
-#include "lockstep/mocks/sim/internal/assertions.h"
+#include "lockstep/mocks/internal/rank/assertions.h"
 
 #include <gtest/gtest-spi.h>
 #include <gtest/gtest.h>

@@ -1,24 +1,26 @@
 #include "lockstep/testing/internal/pool_keeper.h"
 
+#include <bit>
 #include <filesystem>
 
 #include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "lockstep/framework/state/pickle.h"
-#include "lockstep/mocks/process/internal/uplink.h"
+#include "lockstep/mocks/process/internal/stand_in.h"
+#include "lockstep/mocks/process/internal/supervised_process.h"
 
 namespace lockstep::test::internal {
 namespace {
 
-using Assignment = std::pair<Pool::Task, std::string>;
+using Assignment = std::pair<uintptr_t, std::string>;
 
 class Keeper {
  public:
   Keeper(Channel& owner, int size) : owner_(owner), values_(size), workers_(size) {}
 
-  /// For a worker's proxy: hands in a result, and waits with the others for the next task.
-  Assignment exchange(Process& worker, int rank, const std::string& value) {
+  /// For a worker's stand-in: hands in a result, and waits with the others for the next task.
+  Assignment exchange(SimulatedProcess& worker, int rank, const std::string& value) {
     Scheduler& scheduler = worker.world().scheduler;
     workers_[rank] = &worker;
     values_[rank] = value;
@@ -26,15 +28,15 @@ class Keeper {
     if (++idle_ < workers_.size()) {
       scheduler.block(Time::max());
     } else {
-      if (order_.task != nullptr) answer(worker.world());
+      if (order_.task != 0) answer(worker.world());
       order_ = unpack<Order>(owner_.receive().value_or(pack(Order())));
       idle_ = 0;
-      for (Process* each : workers_) {
+      for (SimulatedProcess* each : workers_) {
         each->record.finished = false;
         scheduler.wake(*each);
       }
     }
-    return {order_.task, order_.task != nullptr ? order_.arguments[rank] : ""};
+    return {order_.task, order_.task != 0 ? order_.arguments[rank] : ""};
   }
 
  private:
@@ -42,11 +44,12 @@ class Keeper {
     Answer answer{.message = "completed: the task ended normally on every rank",
                   .values = values_,
                   .assertions = std::exchange(world.assertions, {}),
-                  .reusable = world.groups_made == 1};
-    for (Process* worker : workers_) {
+                  .reusable = world.judge.groups_made() == 1};
+    for (SimulatedProcess* worker : workers_) {
       answer.outputs.push_back(std::exchange(worker->record.output, {}));
     }
-    for (const auto& entry : std::filesystem::directory_iterator(world.working_directory)) {
+    for (const auto& entry :
+         std::filesystem::directory_iterator(world.surroundings.working_directory)) {
       std::filesystem::remove_all(entry);
     }
     owner_.send(pack(answer));
@@ -55,34 +58,30 @@ class Keeper {
   Channel& owner_;
   Order order_;
   std::vector<std::string> values_;
-  std::vector<Process*> workers_;
+  std::vector<SimulatedProcess*> workers_;
   size_t idle_ = 0;
 };
 
-// These have a meaning only in a keeper's own process.
-Keeper* keeper = nullptr;
+// It has a meaning only in a keeper's own process.
 std::vector<Assertion> last_assertions;
 
 void work(const Communicator& ranks, uint64_t seed) {
-  Uplink& uplink = Uplink::current();
+  SupervisedProcess& process = SupervisedProcess::current();
   const Variables env = current_variables();
   const caffe2::TypeMeta dtype = c10::get_default_dtype();
   for (std::string value;;) {
-    const auto [task, argument] = uplink.ask(
-        [](Proxy& proxy, int rank, const std::string& result) {
-          return keeper->exchange(proxy.process(), rank, result);
-        },
-        ranks.rank(), value);
-    if (task == nullptr) return;
+    const auto [task, argument] =
+        unpack<Assignment>(process.ask(message::AwaitTask{ranks.rank(), value}));
+    if (task == 0) return;
 
     ProcessGlobals::replace_env(env);
     c10::set_default_dtype(dtype);
     at::manual_seed(seed + ranks.rank());
-    uplink.process().record.cut_off = false;
+    process.record.cut_off = false;
     const at::AutoGradMode gradients(true);
     const c10::DeviceGuard device(ranks.device());
-    value = to_bytes(task(ranks, from_bytes(argument)));
-    uplink.drain();
+    value = to_bytes(std::bit_cast<Pool::Task>(task)(ranks, from_bytes(argument)));
+    process.drain();
   }
 }
 
@@ -90,8 +89,10 @@ void work(const Communicator& ranks, uint64_t seed) {
 
 void keep_pool(Channel& owner, const RanksOptions& options) {
   assertion_hooks.report = [](const Assertion& each) { last_assertions.push_back(each); };
-  Keeper own(owner, options.world_size);
-  keeper = &own;
+  Keeper keeper(owner, options.world_size);
+  StandIn::next_task = [&](SimulatedProcess& worker, const message::AwaitTask& done) {
+    return pack(keeper.exchange(worker, done.rank, done.result));
+  };
   const Report report =
       run_ranks(options, [&](const Communicator& ranks) { work(ranks, options.seed); });
   Answer answer{

@@ -9,7 +9,7 @@
 namespace lockstep::test::internal {
 
 struct Order {
-  Pool::Task task = nullptr;  ///< Null ends the workers.
+  uintptr_t task = 0;  ///< A Pool::Task, whose address is the same in a fork. 0 ends the workers.
   std::vector<std::string> arguments;
 };
 
@@ -21,13 +21,6 @@ struct Answer {
   std::vector<Assertion> assertions;
   bool reusable = false;  ///< The workers can take another task.
 };
-
-inline auto fields(Order& order, Wire /*tag*/) { return std::tie(order.task, order.arguments); }
-
-inline auto fields(Answer& answer, Wire /*tag*/) {
-  auto& [a, b, c, d, e, f] = answer;
-  return std::tie(a, b, c, d, e, f);
-}
 
 /// Answers each order from `owner`, until one is empty or fails.
 void keep_pool(Channel& owner, const RanksOptions& options);

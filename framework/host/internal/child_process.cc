@@ -80,6 +80,11 @@ Variables current_variables() {
   return variables;
 }
 
+std::optional<std::string> current_variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  return value != nullptr ? std::optional<std::string>(value) : std::nullopt;
+}
+
 Command Command::again(Variables variables) {
   Command command{.variables = std::move(variables),
                   .program = std::filesystem::read_symlink("/proc/self/exe")};

@@ -20,6 +20,7 @@ namespace lockstep::internal {
 
 /// This process's environment.
 Variables current_variables();
+std::optional<std::string> current_variable(const std::string& name);
 
 struct Command {
   /// This program, with the arguments that it was given.

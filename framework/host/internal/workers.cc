@@ -15,15 +15,16 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/internal/child_process.h"
+#include "lockstep/framework/host/internal/wire.h"
 
 namespace lockstep::internal {
 namespace {
 
-// Numbers the descriptors of a worker's assignment, its result and the real standard output.
+// The descriptors of the call, the worker's result and the real standard output, and its position.
 constexpr const char* kWorkerFiles = "LOCKSTEP_WORKER_FILES";
 constexpr std::array kPassedOn{SIGUSR1, SIGTERM};
 
-// Messages travel in files that live in memory, as pieces that each begin with their length.
+// Messages travel in files that live in memory.
 Descriptor memory_file() {
   Descriptor file(::memfd_create("lockstep", MFD_CLOEXEC));
   if (!file.valid())
@@ -33,23 +34,12 @@ Descriptor memory_file() {
 
 std::string path_of(int file) { return fmt::format("/proc/self/fd/{}", file); }
 
-void put(int file, std::string_view piece) {
-  DiskFileSystem().append(path_of(file), fmt::format("{:016x}", piece.size()));
-  DiskFileSystem().append(path_of(file), piece);
-}
+struct Result {
+  /// 0 for a death, which so counts as earlier than the broken connections that it causes.
+  std::chrono::nanoseconds time{};
+  CallOutcome outcome;
+};
 
-std::vector<std::string> pieces_in(int file) {
-  constexpr size_t kDigits = 16;
-  const std::string bytes = DiskFileSystem().read(path_of(file));
-  std::vector<std::string> pieces;
-  for (size_t at = 0; at + kDigits <= bytes.size(); at += kDigits + pieces.back().size()) {
-    pieces.push_back(
-        bytes.substr(at + kDigits, std::stoull(bytes.substr(at, kDigits), nullptr, 16)));
-  }
-  return pieces;
-}
-
-// Its file first holds a worker's variables, and then when and how it ended.
 [[noreturn]] void work_and_exit(const Spawn& spawn, const Assignment& assignment, int file,
                                 Host& host) {
   CallOutcome outcome;
@@ -59,34 +49,30 @@ std::vector<std::string> pieces_in(int file) {
   } catch (...) {
     outcome = CallOutcome::of_failure(assignment.child.rank, std::current_exception());
   }
-  put(file, fmt::format("{:020}", host.now().count()));
-  put(file, outcome.encoded);
+  DiskFileSystem().write(path_of(file), pack(Result{host.now(), outcome}));
   std::cout.flush();
   exit_at_once(outcome.failed() ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 
-/// When a worker that has ended did so, and how. A death has no time, and so counts as earlier than
-/// the broken connections that it causes.
-std::pair<std::string, CallOutcome> outcome_of(int rank, const Ending& ending, int file) {
-  if (ending.signal != 0) {
-    return {"", CallOutcome::of_failure(rank, "It " + ending.describe(/*by_number=*/true) + ".")};
-  }
-  std::vector<std::string> pieces = pieces_in(file);
-  if (pieces.size() != 2) return {"", CallOutcome::of_failure(rank, kWorkerNeverArrived)};
-  return {pieces[0], {std::move(pieces[1])}};
+Result result_of(int rank, const Ending& ending, int file) {
+  const std::string bytes = DiskFileSystem().read(path_of(file));
+  if (ending.signal == 0 && !bytes.empty()) return unpack<Result>(bytes);
+  const std::string death = "It " + ending.describe(/*by_number=*/true) + ".";
+  return {{}, CallOutcome::of_failure(rank, ending.signal != 0 ? death : kWorkerNeverArrived)};
 }
 
 /// The earliest failure, or else the first worker's result.
 CallOutcome wait_for_all(const Spawn& spawn, std::deque<ChildProcess>& workers,
                          const std::vector<Descriptor>& files, Host& host) {
-  std::map<size_t, std::pair<std::string, CallOutcome>> outcomes;
+  std::map<size_t, Result> results;
+  const auto succeeded = [](const auto& each) { return !each.second.outcome.failed(); };
   const auto collect = [&] {
     for (size_t i = 0; i < workers.size(); ++i) {
       const std::optional<Ending>& ending = workers[i].poll();
-      if (!ending || ending->by_parent || outcomes.contains(i)) continue;
-      outcomes[i] = outcome_of(spawn.workers[i].rank, *ending, files[i].get());
+      if (!ending || ending->by_parent || results.contains(i)) continue;
+      results[i] = result_of(spawn.workers[i].rank, *ending, files[i].get());
     }
-    return std::ranges::any_of(outcomes, [](auto& each) { return each.second.second.failed(); });
+    return !std::ranges::all_of(results, succeeded);
   };
   // After a failure the others get a moment, in case one of them is its cause.
   watch_together(workers, std::chrono::milliseconds(200), [&] {
@@ -96,10 +82,9 @@ CallOutcome wait_for_all(const Spawn& spawn, std::deque<ChildProcess>& workers,
     }
     return collect();
   });
-  if (!collect()) return std::move(outcomes.at(0).second);
-  std::erase_if(outcomes, [](auto& each) { return !each.second.second.failed(); });
-  return std::ranges::min_element(outcomes, {}, [](auto& each) { return each.second.first; })
-      ->second.second;
+  if (!collect()) return std::move(results.at(0).outcome);
+  std::erase_if(results, succeeded);
+  return std::ranges::min(results | std::views::values, {}, &Result::time).outcome;
 }
 
 }  // namespace
@@ -107,19 +92,14 @@ CallOutcome wait_for_all(const Spawn& spawn, std::deque<ChildProcess>& workers,
 Workers::Workers() {
   const char* files = std::getenv(kWorkerFiles);
   if (files == nullptr) return;
-  int assignment_file = -1;
-  std::istringstream(files) >> assignment_file >> result_file_ >> standard_output_;
+  int call_file = -1;
+  size_t position = 0;
+  std::istringstream(files) >> call_file >> result_file_ >> standard_output_ >> position;
   ::unsetenv(kWorkerFiles);
-  std::vector<std::string> pieces = pieces_in(Descriptor(assignment_file).get());
-  Assignment& assignment = assignment_.emplace(Assignment{.input = std::move(pieces.back())});
-  pieces.pop_back();
-  for (std::string& piece : pieces) assignment.earlier.push_back({std::move(piece)});
-
-  pieces = pieces_in(result_file_);
-  assignment.child.rank = std::stoi(pieces.front());
-  for (size_t i = 1; i + 1 < pieces.size(); i += 2)
-    assignment.child.variables[pieces[i]] = pieces[i + 1];
-  DiskFileSystem().write(path_of(result_file_), "");
+  const std::string call = DiskFileSystem().read(path_of(Descriptor(call_file).get()));
+  auto [earlier, input, children] =
+      unpack<std::tuple<std::vector<CallOutcome>, std::string, std::vector<Child>>>(call);
+  assignment_ = {std::move(earlier), std::move(input), children.at(position)};
 }
 
 std::string Workers::spawn(const Spawn& spawn, bool fork, Host& host) {
@@ -134,9 +114,8 @@ std::string Workers::spawn(const Spawn& spawn, bool fork, Host& host) {
   }
 
   const std::string input = spawn.input();
-  const Descriptor assignment_file = memory_file();
-  for (const CallOutcome& outcome : history_) put(assignment_file.get(), outcome.encoded);
-  put(assignment_file.get(), input);
+  const Descriptor call_file = memory_file();
+  if (!fork) DiskFileSystem().write(path_of(call_file.get()), pack(history_, input, spawn.workers));
   const Descriptor output(::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3));
   const Descriptor nowhere(::open("/dev/null", O_WRONLY | O_CLOEXEC));
 
@@ -153,16 +132,11 @@ std::string Workers::spawn(const Spawn& spawn, bool fork, Host& host) {
       workers.emplace_back(work, options);
       continue;
     }
-    put(result, std::to_string(child.rank));
-    for (const auto& [name, value] : child.variables) {
-      put(result, name);
-      put(result, value);
-    }
-    const std::array inherited{assignment_file.get(), result, output.get()};
+    const std::array inherited{call_file.get(), result, output.get()};
     for (const int each : inherited) options.descriptors[each] = each;
     options.descriptors[STDOUT_FILENO] = nowhere.get();
-    workers.emplace_back(
-        Command::again({{kWorkerFiles, fmt::to_string(fmt::join(inherited, " "))}}), options);
+    const std::string numbers = fmt::format("{} {}", fmt::join(inherited, " "), workers.size());
+    workers.emplace_back(Command::again({{kWorkerFiles, numbers}}), options);
   }
   for (const int signal : kPassedOn) host.catch_signal(signal, true);
   const auto restore = c10::make_scope_exit([&] {

@@ -16,7 +16,7 @@ lockstep_library(
     ],
     deps = [
         "//mocks/gpu:visible_devices",
-        "//mocks/process:shared_array",
+        "//mocks/internal:shared_array",
     ],
 )
 

@@ -8,7 +8,7 @@
 
 #include "lockstep/mocks/gpu/internal/generator.h"
 #include "lockstep/mocks/gpu/visible_devices.h"
-#include "lockstep/mocks/process/internal/shared_array.h"
+#include "lockstep/mocks/internal/shared_array.h"
 
 namespace lockstep::test::gpu_internal {
 namespace {

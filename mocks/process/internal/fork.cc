@@ -14,7 +14,6 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/mocks/process/internal/wire.h"
 
 namespace lockstep::test::internal {
 namespace {

@@ -10,8 +10,11 @@
 
 #include "lockstep/framework/host/internal/child_process.h"
 #include "lockstep/framework/host/internal/descriptor.h"
+#include "lockstep/framework/host/internal/wire.h"
 
 namespace lockstep::test::internal {
+
+using lockstep::internal::pack, lockstep::internal::take, lockstep::internal::unpack;
 
 /// Later forks do not inherit it, so the other side sees its end the moment this side dies.
 class Channel {

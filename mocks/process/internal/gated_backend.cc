@@ -1,42 +1,32 @@
 #include "lockstep/mocks/process/internal/gated_backend.h"
 
 #include <ATen/ThreadLocalState.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
+#include "lockstep/framework/host/internal/network.h"
 #include "lockstep/mocks/process/internal/real_call.h"
 
 namespace lockstep::test::internal {
 namespace {
 
 using Tensors = CallBackend::Tensors;
-using Timeout = std::optional<std::chrono::milliseconds>;
-
-std::vector<int64_t> lengths_of(const Tensors& tensors) {
-  std::vector<int64_t> lengths;
-  lengths.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) lengths.push_back(tensor.numel());
-  return lengths;
-}
 
 /// A call from its posting to its end. It holds no virtual GPU's memory, only CPU aliases.
-struct Flight {
-  void wait(Timeout timeout = std::nullopt) {
-    if (!released) {
-      uplink.ask([](Proxy& proxy, int64_t call, Timeout limit) { proxy.wait_for(call, limit); }, id,
-                 timeout);
-    }
+struct PostedCall {
+  void wait(std::chrono::milliseconds timeout = kNoTimeout) {
+    if (!released) process.ask(message::Wait{id, timeout});
     try {
       if (real && !error) real->wait();
     } catch (const std::exception&) {
       error = std::current_exception();
-      // If a rank's death has broken the connection, this never returns: that is the cause.
-      uplink.ask([](Proxy& proxy) { proxy.process().world().scheduler.sleep_for(Time(1)); });
+      process.ask(message::LostConnection());
     }
     real.reset();
-    uplink.forget(id);
+    process.set_unfinished(id, nullptr);
     if (error) std::rethrow_exception(error);
   }
 
-  Uplink& uplink;
+  SupervisedProcess& process;
   int64_t id = 0;
   std::atomic<bool> released = false;  ///< Once set, the fields below are the waiter's.
   std::optional<RealCall> real;
@@ -44,90 +34,81 @@ struct Flight {
   int source = -1;
 };
 
-class GatedWork final : public c10d::Work {
+class GatedWork final : public RecordedWork {
  public:
-  GatedWork(int rank, std::shared_ptr<Flight> flight, Tensors outputs)
-      : c10d::Work(rank), flight_(std::move(flight)), outputs_(std::move(outputs)) {}
+  GatedWork(int rank, std::shared_ptr<PostedCall> posted, Tensors outputs)
+      : RecordedWork(rank, std::move(outputs)), posted_(std::move(posted)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
-    flight_->wait(timeout == kNoTimeout ? Timeout() : timeout);
+    posted_->wait(timeout);
     return true;
   }
-
   bool isCompleted() override {
-    if (!flight_->released) {
-      flight_->uplink.ask([](Proxy& proxy, int64_t id, Time time) { proxy.poll(id, time); },
-                          flight_->id, poll_interval_);
-      poll_interval_ = std::min<Time>(2 * poll_interval_, std::chrono::seconds(1));
-    }
-    return flight_->released && (flight_->error || wait(kNoTimeout));
+    if (!posted_->released) posted_->process.ask(message::Poll{posted_->id});
+    return posted_->released && (posted_->error || wait(kNoTimeout));
   }
-
-  bool isSuccess() const override { return !exception(); }
   std::exception_ptr exception() const override {
-    return flight_->released ? flight_->error : nullptr;
+    return posted_->released ? posted_->error : nullptr;
   }
-  int sourceRank() const override { return flight_->source; }
-  Tensors result() override { return outputs_; }
-
-  // The supervisor could not see a wait on an unfinished future.
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    wait(kNoTimeout);
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-    future->markCompleted(outputs_);
-    return future;
-  }
+  int sourceRank() const override { return posted_->source; }
 
  private:
-  std::shared_ptr<Flight> flight_;
-  Tensors outputs_;
-  Time poll_interval_ = std::chrono::microseconds(1);
+  std::shared_ptr<PostedCall> posted_;
 };
 
-std::shared_ptr<Flight> post(Uplink& uplink, const std::shared_ptr<Flight>& flight, Posting posting,
-                             std::function<void()> when_paired) {
-  flight->id = uplink.post(
-      std::move(posting),
-      [flight, start = std::move(when_paired)](const std::optional<Thrown>& error, int source) {
+// Answers come in the same order on every rank, so the real calls do too.
+void post(const std::shared_ptr<PostedCall>& posted, const message::Post& message,
+          std::function<void()> when_paired) {
+  posted->id = posted->process.tell(
+      message, [posted, start = std::move(when_paired)](const message::Answer& answer) {
         try {
-          flight->source = source;
-          if (error) error->rethrow();
+          posted->source = unpack<int>(answer.reply);
+          if (answer.error) answer.error->rethrow();
           if (start) start();
         } catch (const std::exception&) {
-          flight->error = std::current_exception();
+          posted->error = std::current_exception();
         }
-        flight->released = true;
-      },
-      [flight] { flight->wait(); });
-  return flight;
+        posted->released = true;
+      });
+  posted->process.set_unfinished(posted->id, [posted] { posted->wait(); });
 }
 
 }  // namespace
 
-void GatedBackend::meet() {
-  post(uplink_, std::make_shared<Flight>(uplink_),
-       {.summary = {.group = id(), .purpose = "new_group", .step = uplink_.process().record.step},
-        .timeout = timeout()},
-       nullptr)
-      ->wait();
+void GatedBackend::connect(const c10::intrusive_ptr<c10d::Store>& store) {
+  store_ = store;
+  const size_t printed = process_.record.output.size();
+  real_ = lockstep::internal::make_backend(
+      uses_real_nccl() ? "nccl" : "gloo",
+      {.store = c10::make_intrusive<c10d::PrefixStore>(std::to_string(id()), store),
+       .rank = rank_,
+       .size = size_,
+       .timeout = kRealTimeout,
+       .loopback_only = true});
+  process_.record.output.resize(printed);  // Gloo's greeting is not the program's output.
+  process_.ask(message::Connected{id()});
+}
+
+RecordingBackend::Ptr GatedBackend::subgroup(const std::vector<int>& ranks, int rank, Rules rules) {
+  const int group = process_.ask(message::NewGroup{id(), ranks, rank, rules});
+  const int size = ranks.empty() ? size_ : static_cast<int>(ranks.size());
+  // Connecting waits for the other members unseen, so they first meet where the judge sees it.
+  const auto posted = std::make_shared<PostedCall>(process_);
+  const CallSummary barrier{.group = group, .purpose = "new_group", .step = process_.record.step};
+  post(posted, {{barrier, rank}, timeout()}, nullptr);
+  posted->wait();
+  auto backend = c10::make_intrusive<GatedBackend>(process_, group, rules, rank, size, timeout());
+  backend->connect(store_);
+  return backend;
 }
 
 CallBackend::WorkPtr GatedBackend::start(Call call) {
-  Request request;
-  describe(call, uplink_.process(), request);
-  Posting posting{.summary = request.summary,
-                  .file = request.summary.site.file,
-                  .tag = call.tag,
-                  .physical_gpu = request.physical_gpu,
-                  .timeout = timeout_of(call)};
-  if (call.operation == Operation::kAllToAll) {
-    posting.elements_sent = lengths_of(call.inputs);
-    posting.elements_expected = lengths_of(call.outputs);
-  }
-  const auto flight = std::make_shared<Flight>(uplink_);
-  auto work = c10::make_intrusive<GatedWork>(rank_, flight, call.outputs);
+  message::Post posting{.timeout = timeout_of(call)};
+  describe(call, process_, posting.request);
+  const auto posted = std::make_shared<PostedCall>(process_);
+  auto work = c10::make_intrusive<GatedWork>(rank_, posted, call.outputs);
 
-  if (uplink_.mode() == RunMode::kProcess) {
+  if (process_.mode() == RunMode::kProcess) {
     for (Tensors* side : {&call.inputs, &call.outputs}) {
       for (at::Tensor& tensor : *side) tensor = cpu_alias(tensor);
     }
@@ -135,15 +116,15 @@ CallBackend::WorkPtr GatedBackend::start(Call call) {
   const bool as_nccl = rules() == Rules::kNccl && !uses_real_nccl();
   if (uses_real_nccl()) {
     // A kernel must be queued now, in its place on the caller's stream.
-    post(uplink_, flight, std::move(posting), nullptr);
-    flight->real.emplace(*real_, std::move(call), as_nccl);
+    post(posted, posting, nullptr);
+    posted->real.emplace(*real_, std::move(call), as_nccl);
   } else {
-    post(uplink_, flight, std::move(posting),
-         [real = real_, flight, call = std::move(call), as_nccl,
+    post(posted, posting,
+         [real = real_, posted, call = std::move(call), as_nccl,
           state = at::ThreadLocalState()]() mutable {
            const at::ThreadLocalStateGuard as_the_caller(state);
-           if (call.operation == Operation::kRecv) call.root = flight->source;
-           flight->real.emplace(*real, std::move(call), as_nccl);
+           if (call.operation == Operation::kRecv) call.root = posted->source;
+           posted->real.emplace(*real, std::move(call), as_nccl);
          });
   }
   return work;

@@ -2,30 +2,33 @@
 // that agree with it, so a hang or a mismatch is diagnosed at once, and never left to Gloo.
 #pragma once
 
-#include <chrono>
-
-#include "lockstep/mocks/process/internal/uplink.h"
-#include "lockstep/mocks/sim/internal/recording_backend.h"
+#include "lockstep/mocks/internal/rank/recording_backend.h"
+#include "lockstep/mocks/process/internal/supervised_process.h"
 
 namespace lockstep::test::internal {
 
+/// The ranks have all arrived by the time they connect, and the supervisor keeps the job's
+/// timeouts.
+inline constexpr std::chrono::minutes kRealTimeout(30);
+
 class GatedBackend final : public RecordingBackend {
  public:
-  GatedBackend(Uplink& uplink, int id, Rules rules, int rank, int size,
+  GatedBackend(SupervisedProcess& process, int id, Rules rules, int rank, int size,
                std::chrono::milliseconds timeout)
-      : RecordingBackend(id, rules, rank, size, timeout), uplink_(uplink) {}
+      : RecordingBackend(id, rules, rank, size, timeout), process_(process) {}
 
-  /// Otherwise Gloo carries the calls, under NCCL's rules if the job chose those.
-  bool uses_real_nccl() const { return rules() == Rules::kNccl && uplink_.mode() == RunMode::kGpu; }
-
-  /// Waits for the other members where the supervisor can see it, as connecting would unseen.
-  void meet();
-  void connect(c10::intrusive_ptr<c10d::Backend> real) { real_ = std::move(real); }
+  void connect(const c10::intrusive_ptr<c10d::Store>& store);
+  Ptr subgroup(const std::vector<int>& ranks, int rank, Rules rules) override;
 
  private:
   WorkPtr start(Call call) override;
+  /// Otherwise Gloo carries the calls, under NCCL's rules if the job chose those.
+  bool uses_real_nccl() const {
+    return rules() == Rules::kNccl && process_.mode() == RunMode::kGpu;
+  }
 
-  Uplink& uplink_;
+  c10::intrusive_ptr<c10d::Store> store_;
+  SupervisedProcess& process_;
   c10::intrusive_ptr<c10d::Backend> real_;
 };
 

@@ -18,21 +18,20 @@ auto own_fields(ProcessRecord& record) {
 
 }  // namespace
 
-std::string take_record_update(Process& process) {
-  ProcessRecord& record = process.record;
-  record.peak_gpu_bytes = std::max(record.peak_gpu_bytes, process.gpus().peak_bytes());
+std::string take_record_update(Rank& rank) {
+  ProcessRecord& record = rank.record;
+  record.peak_gpu_bytes = std::max(record.peak_gpu_bytes, rank.gpus().peak_bytes());
   Weights weights;
   for (const auto& [name, tensor] : std::exchange(record.weights, {})) {
     weights.emplace_back(name, to_bytes(tensor));
   }
-  return pack(own_fields(record),
-              record.gpu_bytes_at_exit.value_or(process.gpus().allocated_bytes()),
+  return pack(own_fields(record), record.gpu_bytes_at_exit.value_or(rank.gpus().allocated_bytes()),
               std::exchange(record.output, {}), std::exchange(record.warnings, {}), weights);
 }
 
 void apply_record_update(std::string_view& in, ProcessRecord& record) {
   auto own = own_fields(record);
-  take_into(in, own);
+  lockstep::internal::take_into(in, own);
   record.gpu_bytes_at_exit = take<int64_t>(in);
   record.output += take<std::string>(in);
   std::ranges::move(take<std::vector<Warning>>(in), std::back_inserter(record.warnings));
@@ -41,6 +40,16 @@ void apply_record_update(std::string_view& in, ProcessRecord& record) {
   for (const auto& [name, bytes] : weights) {
     record.weights.emplace_back(name, from_bytes(bytes).toTensor());
   }
+}
+
+std::string hand_over_record(ProcessRecord& record) {
+  return pack(own_fields(record),
+              record.weights_digest.empty() ? std::nullopt : record.gpu_bytes_at_exit);
+}
+
+void take_over_record(std::string_view in, ProcessRecord& record) {
+  auto own = std::tuple_cat(own_fields(record), std::tie(record.gpu_bytes_at_exit));
+  lockstep::internal::take_into(in, own);
 }
 
 }  // namespace lockstep::test::internal

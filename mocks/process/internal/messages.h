@@ -1,51 +1,84 @@
-// What a real process tells its proxy about itself, and how the harness's structs travel.
+// All that a real process can say to its stand-in. One that names a `Reply` is answered.
+//
+// A frame up is an id, whether an update of the record follows, that update, and a Message. A frame
+// down is an Answer.
 #pragma once
 
-#include <string>
-#include <string_view>
-
-#include "lockstep/framework/host/host.h"
 #include "lockstep/framework/host/internal/thrown.h"
-#include "lockstep/mocks/process/internal/wire.h"
-#include "lockstep/mocks/sim/internal/process.h"
+#include "lockstep/mocks/internal/judge/group.h"
+#include "lockstep/mocks/internal/rank/rank.h"
+#include "lockstep/mocks/process/internal/fork.h"
+
+template <>
+inline constexpr bool lockstep::internal::kTravelsAsIs<c10::Device> = true;
+template <>
+inline auto lockstep::internal::fields(CallSite& value) {
+  return std::tie(value.file, value.line);
+}
 
 namespace lockstep::test::internal {
 
-// Structured bindings stop compiling when a struct gains a field that would be left behind.
-
-inline auto fields(JobFacts& facts, Wire /*tag*/) {
-  auto& [a, b, c, d, e, f, g, h, i, j, k] = facts;
-  return std::tie(a, b, c, d, e, f, g, h, i, j, k);
-}
-
-inline auto fields(ProcessGroupOptions& options, Wire /*tag*/) {
-  auto& [a, b, c, d, e, f] = options;
-  return std::tie(a, b, c, d, e, f);
-}
-
-inline auto fields(CallSummary& call, Wire /*tag*/) {
-  auto& [a, b, c, d, e, f, g, h, i, j, k, l] = call;
-  return std::tie(a, b, c, d, e, f, g, h, i, j, k, l);
-}
-
-inline auto fields(Child& child, Wire /*tag*/) {
-  auto& [rank, variables] = child;
-  return std::tie(rank, variables);
-}
-
-inline auto fields(Warning& warning, Wire /*tag*/) {
-  auto& [code, message] = warning;
-  return std::tie(code, message);
-}
-
 using lockstep::internal::Thrown;
 
-inline auto fields(Thrown& thrown, Wire /*tag*/) { return std::tie(thrown.type, thrown.message); }
+namespace message {
+
+// clang-format off
+struct Publish {};  ///< Only brings the record up to date.
+struct Finish { std::string result; };
+struct Fail { Thrown thrown; };
+struct Die { std::string reason; };
+
+// What a Host does where more than one process is concerned.
+struct FreePort { using Reply = int; };
+struct SkippedTime { using Reply = std::chrono::nanoseconds; };
+struct Sleep { using Reply = void; std::chrono::nanoseconds duration; };
+struct Relaunch { Variables env; std::vector<Child> children; };
+struct SpawnWorkers { using Reply = std::string; Variables env; std::vector<Child> workers; std::string input; };
+/// A worker has replayed the program up to its call. The reply is for take_over_record.
+struct ReachCall { using Reply = std::string; };
+struct RunCommand { using Reply = int; std::vector<std::string> arguments; };
+struct CatchSignal { int signal; bool caught; };
+struct TakeSignal { using Reply = int; };
+
+/// Rank 0 gives the port of its store. The reply is the group's id and that port.
+struct Join { using Reply = std::pair<int, int>; ProcessGroupOptions options; int store_port; };
+struct NewGroup { using Reply = int; int parent; std::vector<int> ranks; int rank; Rules rules; };
+/// Answered once every member has connected, so that none can die while another still needs it to.
+struct Connected { using Reply = void; int group; };
+/// Answered, with a recv's source, once the call has met its partners and may be made for real.
+struct Post { using Reply = int; Request request; std::chrono::milliseconds timeout; };
+/// `call` is the id of a Post.
+struct Wait { using Reply = void; int64_t call; std::chrono::milliseconds timeout; };
+/// Lets time pass for a process that polls.
+struct Poll { using Reply = void; int64_t call; };
+/// Never answered if a rank's death has broken the connection: that is the cause.
+struct LostConnection { using Reply = void; };
+/// A pool's worker hands in its result, and gets its next task.
+struct AwaitTask { using Reply = std::string; int rank; std::string result; };
+// clang-format on
+
+/// New ones go at the end, since the position is what travels.
+using Message =
+    std::variant<Publish, Finish, Fail, Die, Observation, Assertion, FreePort, SkippedTime, Sleep,
+                 Relaunch, SpawnWorkers, ReachCall, RunCommand, CatchSignal, TakeSignal, Join,
+                 NewGroup, Connected, Post, Wait, Poll, LostConnection, AwaitTask>;
+
+struct Answer {
+  int64_t id = 0;
+  std::optional<Thrown> error;
+  std::string reply;
+};
+
+}  // namespace message
 
 /// The part of its record that a real process writes itself. Output, warnings and weights are moved
 /// out, so that each travels once.
-std::string take_record_update(Process& process);
+std::string take_record_update(Rank& rank);
 /// Removes such an update from the front of `in`.
 void apply_record_update(std::string_view& in, ProcessRecord& record);
+
+/// The other way, for a worker whose record goes on from that of the spawned call before.
+std::string hand_over_record(ProcessRecord& record);
+void take_over_record(std::string_view in, ProcessRecord& record);
 
 }  // namespace lockstep::test::internal

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "lockstep/mocks/sim/internal/call.h"
+#include "lockstep/mocks/internal/rank/call.h"
 
 namespace lockstep::test::internal {
 

@@ -30,6 +30,13 @@ enum class Operation {
 
 std::string_view to_string(Operation operation);
 
+/// The backend whose rules a group is held to.
+enum class Rules { kGloo, kNccl };
+
+inline Rules rules_of(std::string_view backend) {
+  return backend == "nccl" ? Rules::kNccl : Rules::kGloo;
+}
+
 struct CallSummary {
   Operation operation = Operation::kBarrier;
   int group = 0;         ///< 0 for the job's first group.

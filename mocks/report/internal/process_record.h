@@ -41,6 +41,7 @@ struct ProcessRecord {
   std::optional<std::chrono::nanoseconds> sleeping_for;
   bool in_rendezvous = false;
   bool cut_off = false;
+  bool killed = false;  ///< By a signal or by its parent. It takes no further part.
   bool killed_by_signal = false;
 
   std::vector<int> own_gpus;                ///< Physical. The first is the root device.

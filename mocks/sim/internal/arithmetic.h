@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "lockstep/mocks/sim/internal/call.h"
+#include "lockstep/mocks/internal/rank/call.h"
 
 namespace lockstep::test::internal {
 

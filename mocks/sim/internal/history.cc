@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/mocks/report/internal/text.h"
-#include "lockstep/mocks/sim/internal/process.h"
+#include "lockstep/mocks/sim/internal/simulated_process.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -65,7 +65,7 @@ void History::mark(std::string text) {
 }
 
 void History::sample_memory() {
-  if (process_.killed()) return;
+  if (process_.record.killed) return;
   const int64_t bytes = process_.gpus().allocated_bytes();
   const int64_t step = process_.record.step;
   if (memory_.empty() ? bytes == 0 : memory_.back().bytes == bytes && memory_.back().step == step) {

@@ -10,13 +10,13 @@
 
 namespace lockstep::test::internal {
 
-class Process;
+class SimulatedProcess;
 struct Pending;
 struct World;
 
 class History {
  public:
-  explicit History(const Process& process) : process_(process) {}
+  explicit History(const SimulatedProcess& process) : process_(process) {}
 
   void on_post(std::shared_ptr<const Pending> call);
   void on_complete(const Pending& call);
@@ -39,7 +39,7 @@ class History {
   Moment stamp();
   void close(const Pending* call);
 
-  const Process& process_;
+  const SimulatedProcess& process_;
   std::vector<Entry> entries_;
   std::vector<Mark> marks_;
   std::vector<MemorySample> memory_;

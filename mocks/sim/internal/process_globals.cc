@@ -21,8 +21,8 @@ std::vector<char*> copy_of_environ() {
 
 }  // namespace
 
-ProcessGlobals::ProcessGlobals(const Variables& env, uint64_t seed, std::string& output)
-    : engine_(seed), output_(output) {
+ProcessGlobals::ProcessGlobals(const Variables& env, uint64_t seed, std::streambuf* output)
+    : engine_(seed), other_output_(output) {
   std::vector<size_t> starts;
   for (const auto& [name, value] : env) {
     starts.push_back(env_text_.size());
@@ -53,16 +53,6 @@ void ProcessGlobals::swap() {
 void ProcessGlobals::replace_env(const Variables& env) {
   for (const auto& [name, value] : current_variables()) ::unsetenv(name.c_str());
   for (const auto& [name, value] : env) ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
-}
-
-ProcessGlobals::Output::int_type ProcessGlobals::Output::overflow(int_type character) {
-  if (character != traits_type::eof()) text_.push_back(traits_type::to_char_type(character));
-  return traits_type::not_eof(character);
-}
-
-std::streamsize ProcessGlobals::Output::xsputn(const char* text, std::streamsize size) {
-  text_.append(text, size);
-  return size;
 }
 
 void protect_real_environment() {

@@ -18,8 +18,8 @@ using lockstep::internal::current_variables;
 
 class ProcessGlobals {
  public:
-  /// `output` collects what is written to std::cout, and must outlive this.
-  ProcessGlobals(const Variables& env, uint64_t seed, std::string& output);
+  /// `output` takes what is written to std::cout, and must outlive this.
+  ProcessGlobals(const Variables& env, uint64_t seed, std::streambuf* output);
 
   /// Exchanges these with the globals in force. Calling it again changes them back.
   void swap();
@@ -27,25 +27,13 @@ class ProcessGlobals {
   static void replace_env(const Variables& env);
 
  private:
-  class Output : public std::streambuf {
-   public:
-    explicit Output(std::string& text) : text_(text) {}
-
-   private:
-    int_type overflow(int_type character) override;
-    std::streamsize xsputn(const char* text, std::streamsize size) override;
-
-    std::string& text_;
-  };
-
   std::string env_text_;
   std::vector<char*> env_entries_;
   char** real_env_ = nullptr;  ///< Set while swapped in.
   at::mt19937 engine_;
   std::optional<float> next_float_normal_;
   std::optional<double> next_double_normal_;
-  Output output_;
-  std::streambuf* other_output_ = &output_;
+  std::streambuf* other_output_;
 };
 
 /// Keeps the real environment whole while simulated processes call setenv, which reallocates the

@@ -165,6 +165,7 @@ void Scheduler::wake(Task& task) {
 
 void Scheduler::kill(Task& task) {
   task.killed_ = true;
+  task.on_kill();
   if (task.state_ == Task::State::kSleeping) {
     sleepers_.erase({task.wake_time_, task.id_});
     make_runnable(task);

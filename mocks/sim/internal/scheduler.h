@@ -46,8 +46,6 @@ class Task {
  public:
   virtual ~Task() = default;
 
-  bool killed() const { return killed_; }
-
  private:
   friend class Scheduler;
   enum class State { kRunnable, kRunning, kBlocked, kSleeping, kDone };
@@ -59,6 +57,7 @@ class Task {
   virtual void on_leave() = 0;
   /// The task called std::terminate, and will never run again.
   virtual void on_terminate() = 0;
+  virtual void on_kill() {}
 
   size_t id_ = 0;
   State state_ = State::kRunnable;

@@ -19,8 +19,8 @@ std::string name_of(int signal) {
 
 }  // namespace
 
-void deliver_signal(Process& process, int signal, std::string_view occasion) {
-  if (process.killed() || process.record.finished || process.record.failure) return;
+void deliver_signal(SimulatedProcess& process, int signal, std::string_view occasion) {
+  if (process.record.killed || process.record.finished || process.record.failure) return;
   if (process.history) process.history->mark(name_of(signal));
   if (signal != SIGKILL && process.caught_signals.contains(signal)) {
     process.pending_signal = signal;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lockstep/mocks/sim/internal/process.h"
+#include "lockstep/mocks/sim/internal/simulated_process.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -23,7 +23,7 @@ void inherit(ProcessRecord& record, const ProcessRecord& earlier) {
   if (!earlier.weights_digest.empty()) record.gpu_bytes_at_exit = earlier.gpu_bytes_at_exit;
 }
 
-[[noreturn]] void work_and_exit(Process& worker, const Spawn& spawn) {
+[[noreturn]] void work_and_exit(SimulatedProcess& worker, const Spawn& spawn) {
   Spawning& own = worker.spawning;
   const Assignment assignment = *std::exchange(own.assignment, std::nullopt);
   own.replay_scope.reset();
@@ -48,15 +48,16 @@ void inherit(ProcessRecord& record, const ProcessRecord& earlier) {
   throw Killed();
 }
 
-void start_workers(Process& caller, const Spawn& spawn) {
+void start_workers(SimulatedProcess& caller, const Spawn& spawn) {
   Spawning& own = caller.spawning;
   const std::string input = spawn.input();
-  const std::vector<Process*> earlier = std::exchange(own.workers, {});
-  for (Process* worker : earlier) worker->spawning.stands_aside = true;
+  const std::vector<SimulatedProcess*> earlier = std::exchange(own.workers, {});
+  for (SimulatedProcess* worker : earlier) worker->spawning.stands_aside = true;
   for (const Child& child : spawn.workers) {
-    Process& worker = Process::start(caller.world(), {.node = caller.record.node,
-                                                      .env = current_variables(),
-                                                      .accessible_gpus = caller.accessible_gpus()});
+    SimulatedProcess& worker =
+        SimulatedProcess::start(caller.world(), {.node = caller.record.node,
+                                                 .env = current_variables(),
+                                                 .accessible_gpus = caller.setup.accessible_gpus});
     worker.spawning.caller = &caller;
     worker.spawning.assignment = {own.history, input, child};
     if (own.workers.size() < earlier.size())
@@ -66,34 +67,37 @@ void start_workers(Process& caller, const Spawn& spawn) {
 }
 
 /// Returns the worker that failed first, or null.
-Process* wait_for_workers(Process& caller) {
+SimulatedProcess* wait_for_workers(SimulatedProcess& caller) {
   World& world = caller.world();
-  const std::vector<Process*>& workers = caller.spawning.workers;
-  const auto finished = [](const Process* worker) { return worker->record.finished; };
-  const auto failed = [](const Process* worker) { return worker->record.failure.has_value(); };
+  const std::vector<SimulatedProcess*>& workers = caller.spawning.workers;
+  const auto finished = [](const SimulatedProcess* worker) { return worker->record.finished; };
+  const auto failed = [](const SimulatedProcess* worker) {
+    return worker->record.failure.has_value();
+  };
   while (!std::ranges::all_of(workers, finished) && std::ranges::none_of(workers, failed)) {
     caller.spawning.waiting = true;
     world.scheduler.block(Time::max());
     caller.spawning.waiting = false;
-    if (caller.killed()) break;
+    if (caller.record.killed) break;
   }
   if (std::ranges::none_of(workers, failed)) return nullptr;
   // As for real, the others get a moment. The report then shows where they are left waiting.
   world.scheduler.sleep_for(std::chrono::milliseconds(200));
-  for (Process* worker : workers) {
+  for (SimulatedProcess* worker : workers) {
     worker->note_gpu_memory();
     world.scheduler.kill(*worker);
   }
-  const auto first = std::ranges::find(workers, world.first_failure,
-                                       [](const Process* worker) { return &worker->record; });
+  const auto first =
+      std::ranges::find(workers, world.judge.first_failure(),
+                        [](const SimulatedProcess* worker) { return &worker->record; });
   if (first == workers.end()) return *std::ranges::find_if(workers, failed);
-  world.first_failure = nullptr;  // Unless the caller lets the exception pass.
+  world.judge.withdraw_blame();  // Unless the caller lets the exception pass.
   return *first;
 }
 
 }  // namespace
 
-std::string spawn_workers(Process& process, const Spawn& spawn) {
+std::string spawn_workers(SimulatedProcess& process, const Spawn& spawn) {
   Spawning& own = process.spawning;
   if (own.assignment && own.history.size() < own.assignment->earlier.size()) {
     return own.history.emplace_back(own.assignment->earlier[own.history.size()]).result();
@@ -105,7 +109,8 @@ std::string spawn_workers(Process& process, const Spawn& spawn) {
   own.stands_aside = true;
   process.record.job.reset();
   own.failed_worker = wait_for_workers(process);
-  const Process& speaker = own.failed_worker != nullptr ? *own.failed_worker : *own.workers.front();
+  const SimulatedProcess& speaker =
+      own.failed_worker != nullptr ? *own.failed_worker : *own.workers.front();
   const auto death = [&] {
     const auto& failure = speaker.record.failure;
     return CallOutcome::of_failure(speaker.record.rank(), failure ? failure->message : "");
@@ -114,19 +119,19 @@ std::string spawn_workers(Process& process, const Spawn& spawn) {
       .result();
 }
 
-bool passes_on_workers_failure(Process& process) {
+bool passes_on_workers_failure(SimulatedProcess& process) {
   const Spawning& own = process.spawning;
   if (own.failed_worker == nullptr ||
       classify(std::current_exception()).message != own.history.back().encoded.substr(1)) {
     return false;
   }
   World& world = process.world();
-  if (!world.has_cause()) world.first_failure = &own.failed_worker->record;
+  world.judge.blame(own.failed_worker->record);
   world.scheduler.stop_clock();
   return true;
 }
 
-void on_process_end(Process& process) {
+void on_process_end(SimulatedProcess& process) {
   Spawning& own = process.spawning;
   own.replay_scope.reset();
   if (own.caller != nullptr && own.caller->spawning.waiting)
@@ -135,7 +140,7 @@ void on_process_end(Process& process) {
   if (process.record.failure) own.stands_aside = false;
   if (!process.record.finished) return;
   // The caller has dealt with whatever happened to its workers.
-  for (Process* worker : own.workers) {
+  for (SimulatedProcess* worker : own.workers) {
     worker->record.failure.reset();
     worker->record.finished = true;
   }

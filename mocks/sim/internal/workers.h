@@ -9,17 +9,18 @@
 
 namespace lockstep::test::internal {
 
-class Process;
+class SimulatedProcess;
 
 /// What a process knows as a caller, or as a worker.
 struct Spawning {
   std::vector<lockstep::internal::CallOutcome> history;
-  std::vector<Process*> workers;  ///< Of the last call.
-  Process* failed_worker = nullptr;
+  std::vector<SimulatedProcess*> workers;  ///< Of the last call.
+  SimulatedProcess* failed_worker = nullptr;
   bool waiting = false;
 
-  Process* caller = nullptr;
-  const Process* predecessor = nullptr;  ///< The worker in the same place of the call before.
+  SimulatedProcess* caller = nullptr;
+  const SimulatedProcess* predecessor =
+      nullptr;  ///< The worker in the same place of the call before.
   std::optional<lockstep::internal::Assignment> assignment;  ///< Until the worker reaches its call.
   std::optional<lockstep::internal::CallOutcome> outcome;
   std::shared_ptr<void> replay_scope;
@@ -29,12 +30,12 @@ struct Spawning {
 };
 
 /// Host::spawn, for the calling process.
-std::string spawn_workers(Process& process, const Spawn& spawn);
+std::string spawn_workers(SimulatedProcess& process, const Spawn& spawn);
 
 /// For a caller whose program ends in the exception that is being handled. If that is its worker's,
 /// the worker becomes the cause of the job's failure.
-bool passes_on_workers_failure(Process& process);
+bool passes_on_workers_failure(SimulatedProcess& process);
 
-void on_process_end(Process& process);
+void on_process_end(SimulatedProcess& process);
 
 }  // namespace lockstep::test::internal

@@ -1,0 +1,21 @@
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
+
+lockstep_library(
+    name = "judge",
+    srcs = [
+        "group.cc",
+        "judge.cc",
+        "rendezvous.cc",
+    ],
+    hdrs = glob(["*.h"]),
+    visibility = ["//mocks:__subpackages__"],
+    deps = [
+        "//mocks/internal/checks",
+        "//mocks/report:records",
+    ],
+)
+
+lockstep_test(
+    name = "judge_test",
+    deps = [":judge"],
+)

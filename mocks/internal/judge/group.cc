@@ -1,0 +1,168 @@
+#include "lockstep/mocks/internal/judge/group.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/errors.h"
+#include "lockstep/framework/internal/text.h"
+#include "lockstep/mocks/internal/judge/judge.h"
+
+namespace lockstep::test::internal {
+namespace {
+
+std::optional<Mismatch> find_difference(const Requests& requests,
+                                        const std::vector<ProcessRecord*>& members) {
+  for (const auto& request : requests) {
+    const std::string_view difference = disagreement(requests.front()->summary, request->summary);
+    if (!difference.empty()) return Mismatch{.difference = std::string(difference)};
+  }
+  if (requests.front()->summary.operation != Operation::kAllToAll) return std::nullopt;
+  for (const auto& from : requests) {
+    for (const auto& to : requests) {
+      const int64_t sent = from->elements_sent[to->rank];
+      const int64_t expected = to->elements_expected[from->rank];
+      if (sent == expected) continue;
+      return Mismatch{
+          .difference = "split sizes",
+          .advice = fmt::format(
+              "Here rank {} sends {} to rank {}, which expects {}. Each rank must expect from a "
+              "peer what that peer sends it, so exchange the split sizes first.",
+              members[from->rank]->rank(), lockstep::internal::counted(sent, "element"),
+              members[to->rank]->rank(), expected)};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Group::Group(Judge& judge, int id, Rules rules, std::vector<ProcessRecord*> members)
+    : judge_(judge),
+      id_(id),
+      rules_(rules),
+      members_(std::move(members)),
+      posted_(members_.size()),
+      distinct_gpus_(members_.size(), -1) {}
+
+std::shared_ptr<Group> Group::subgroup(const std::vector<int>& ranks, int rank, Rules rules) {
+  auto& [made, taken] = subgroups_[ranks];
+  const size_t occurrence = taken[rank]++;
+  if (occurrence == made.size()) {
+    std::vector<ProcessRecord*> members;
+    members.reserve(ranks.size());
+    for (const int each : ranks) members.push_back(members_[each]);
+    made.push_back(judge_.make_group(rules, ranks.empty() ? members_ : members));
+  }
+  if (made[occurrence]->rules_ != rules) {
+    throw MisconfigurationError("The members of a subgroup ask for different backends.");
+  }
+  return made[occurrence];
+}
+
+std::optional<Match> Group::post(const std::shared_ptr<Request>& request) {
+  const Operation operation = request->summary.operation;
+  if (operation == Operation::kSend || operation == Operation::kRecv) return post_transfer(request);
+
+  const int64_t sequence = request->summary.sequence = ++posted_[request->rank];
+  Collective& collective = collectives_[sequence];
+  collective.requests.resize(members_.size());
+  collective.requests[request->rank] = request;
+  if (++collective.arrived < size()) return std::nullopt;
+
+  Match match{std::move(collective.requests)};
+  collectives_.erase(sequence);
+  if (!can_pair(match.requests)) return std::nullopt;
+  note_call_sites(match.requests);
+  if (rules_ == Rules::kNccl &&
+      !std::ranges::equal(match.requests, distinct_gpus_, {}, &Request::physical_gpu)) {
+    match.error = find_shared_gpu(match.requests);
+    if (!match.error)
+      std::ranges::transform(match.requests, distinct_gpus_.begin(), &Request::physical_gpu);
+  }
+  return match;
+}
+
+std::optional<Match> Group::post_transfer(const std::shared_ptr<Request>& request) {
+  const bool sends = request->summary.operation == Operation::kSend;
+  auto& queue = transfers_[sends ? request->summary.root : request->rank];
+  const auto partner = std::ranges::find_if(queue, [&](const auto& other) {
+    const Request& send = sends ? *request : *other;
+    const Request& recv = sends ? *other : *request;
+    return other->summary.operation != request->summary.operation &&
+           (recv.summary.root < 0 || recv.summary.root == send.rank) &&
+           (rules_ == Rules::kNccl || recv.tag == send.tag);
+  });
+  if (partner == queue.end()) {
+    queue.push_back(request);
+    return std::nullopt;
+  }
+  const Requests pair = sends ? Requests{request, *partner} : Requests{*partner, request};
+  queue.erase(partner);
+  if (!can_pair(pair)) return std::nullopt;
+  return Match{pair, rules_ == Rules::kNccl ? find_shared_gpu(pair) : nullptr};
+}
+
+bool Group::can_pair(const Requests& requests) {
+  const bool first_cut_off = members_[requests.front()->rank]->cut_off;
+  for (const auto& request : requests) {
+    const ProcessRecord& member = *members_[request->rank];
+    if (member.killed || member.failure || member.cut_off != first_cut_off) return false;
+  }
+  std::optional<Mismatch> mismatch = find_difference(requests, members_);
+  if (!mismatch) return true;
+  for (const auto& request : requests)
+    mismatch->calls.emplace_back(members_[request->rank], request->summary);
+  judge_.blame(std::move(*mismatch));
+  return false;
+}
+
+std::exception_ptr Group::find_shared_gpu(const Requests& requests) const {
+  std::map<std::pair<int, int>, const ProcessRecord*> users;
+  for (const auto& request : requests) {
+    const int gpu = request->physical_gpu;
+    const ProcessRecord* one = members_[request->rank];
+    const ProcessRecord* other = users.try_emplace({one->node, gpu}, one).first->second;
+    if (other == one) continue;
+    const auto owns_another = [gpu](const ProcessRecord* process) {
+      return !process->own_gpus.empty() && process->own_gpus.front() != gpu;
+    };
+    if (owns_another(other)) std::swap(one, other);
+    if (owns_another(one)) {
+      return std::make_exception_ptr(Error(fmt::format(
+          "Duplicate GPU: rank {} ran {} on GPU {} of {} but owns GPU {}, and rank {} ran it there "
+          "too. NCCL needs a GPU for each rank, so use the rank's own device.",
+          one->rank(), to_string(request->summary.operation), gpu, one->host, one->own_gpus.front(),
+          other->rank())));
+    }
+    return std::make_exception_ptr(MisconfigurationError(
+        fmt::format("Duplicate GPU: ranks {} and {} both use GPU {} of {}. NCCL needs a GPU for "
+                    "each rank.",
+                    other->rank(), one->rank(), gpu, one->host)));
+  }
+  return nullptr;
+}
+
+// A barrier in each arm of an `if` is correct, so this is a finding and no mismatch.
+void Group::note_call_sites(const Requests& requests) {
+  const CallSummary& first = requests.front()->summary;
+  if (!first.purpose.empty() || first.site.line == 0) return;
+  const auto other = std::ranges::find_if(requests, [&](const auto& request) {
+    const CallSite& site = request->summary.site;
+    return site.line != 0 &&
+           (site.line != first.site.line || std::strcmp(site.file, first.site.file) != 0);
+  });
+  if (other == requests.end()) return;
+  const std::string here = describe_site(first.site);
+  const std::string there = describe_site((*other)->summary.site);
+  if (!noted_call_sites_.insert(here + there).second) return;
+  const Warning warning{
+      "call_sites_differ",
+      fmt::format("{} paired rank {} at {} with rank {} at {}. Check that they are meant to meet.",
+                  describe_call(first), members_.front()->rank(), here,
+                  members_[(*other)->rank]->rank(), there)};
+  for (ProcessRecord* member : members_) member->warnings.push_back(warning);
+}
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,81 @@
+#include "lockstep/mocks/internal/rank/recorder.h"
+
+#include <fmt/format.h>
+
+#include "lockstep/framework/internal/digest.h"
+#include "lockstep/mocks/internal/rank/capacity.h"
+
+namespace lockstep::test::internal {
+
+ProcessRecord* Recorder::live_record() {
+  rank_.note_progress();
+  return rank_.check_alive() ? &rank_.record : nullptr;
+}
+
+Probe* Recorder::live_probe() { return live_record() != nullptr ? rank_.probe.get() : nullptr; }
+
+void Recorder::on_job_start(const JobFacts& facts) {
+  check_capacity(facts.world_size);
+  ProcessRecord* record = live_record();
+  if (record == nullptr) return;
+  record->job = facts;
+  record->own_gpus.clear();
+  for (const int gpu : facts.gpus) {
+    // A fake host may claim GPUs that the node lacks.
+    if (gpu < rank_.gpus().device_count()) record->own_gpus.push_back(rank_.gpus().physical(gpu));
+  }
+  rank_.publish();
+}
+
+void Recorder::on_train_batch(int64_t index) {
+  if (Probe* probe = live_probe()) probe->measure_memory(step());
+  if (ProcessRecord* record = live_record()) {
+    record->batches_started = index + 1;
+    record->data_ran_out = false;
+    rank_.publish();
+  }
+}
+
+void Recorder::on_train_data_end(int64_t batches) {
+  if (ProcessRecord* record = live_record()) {
+    record->batches_started = batches;
+    record->data_ran_out = true;
+  }
+}
+
+void Recorder::on_global_step(int64_t global_step) {
+  if (ProcessRecord* record = live_record()) record->step = global_step;
+  rank_.publish();
+}
+
+void Recorder::on_fit_end(const torch::nn::Module& module) {
+  if (Probe* probe = live_probe()) probe->on_fit_end();
+  ProcessRecord* record = live_record();
+  if (record == nullptr) return;
+  record->gpu_bytes_at_exit = rank_.gpus().allocated_bytes();
+  record->batches_started = 0;
+  record->data_ran_out = false;
+
+  const auto parameters = module.named_parameters();
+  lockstep::internal::Digest digest;
+  for (const auto& parameter : parameters) {
+    const at::Tensor values = cpu_alias(parameter.value()).contiguous();
+    digest.add({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+  }
+  record->weights_digest = fmt::format("{:016x}", digest.value());
+
+  if (record->rank() != 0) return;
+  record->weights.clear();
+  for (const auto& tensors : {parameters, module.named_buffers()}) {
+    for (const auto& tensor : tensors) {
+      if (!tensor.value().defined()) continue;
+      record->weights.emplace_back(tensor.key(), cpu_alias(tensor.value()).clone());
+    }
+  }
+}
+
+void Recorder::on_metrics(const std::map<std::string, double>& metrics) {
+  if (ProcessRecord* record = live_record()) record->metrics = metrics;
+}
+
+}  // namespace lockstep::test::internal

@@ -1,0 +1,85 @@
+// A rank on a thread of the simulator: one call of the program, with its own globals and host.
+#pragma once
+
+#include <set>
+
+#include "lockstep/mocks/internal/rank/call.h"
+#include "lockstep/mocks/internal/rank/rank.h"
+#include "lockstep/mocks/sim/internal/history.h"
+#include "lockstep/mocks/sim/internal/process_globals.h"
+#include "lockstep/mocks/sim/internal/workers.h"
+#include "lockstep/mocks/sim/internal/world.h"
+
+namespace lockstep::test::internal {
+
+/// A call that a process has started and may wait for.
+struct Pending : Request {
+  Call call{};  ///< Without its tensors once it is done.
+  Time deadline{};
+  Time poll_interval = std::chrono::microseconds(1);
+  bool done = false;
+  int source = -1;  ///< Of a completed recv.
+  std::exception_ptr error;
+  /// Set for the call of a real process, which moves the data itself once this has been called.
+  std::function<void(const Pending&)> release;
+};
+
+class SimulatedProcess final : public Rank, public Task {
+ public:
+  /// Adds a process to the world, to run when the scheduler picks it.
+  static SimulatedProcess& start(World& world, const ProcessSpec& spec);
+  static SimulatedProcess& current() { return static_cast<SimulatedProcess&>(Rank::current()); }
+
+  SimulatedProcess(World& world, const ProcessSpec& spec);
+
+  World& world() const { return world_; }
+
+  /// Notes an operation that the process must see done before it can exit.
+  void track(std::shared_ptr<Pending> pending);
+  void wait_for(Pending& pending, std::chrono::milliseconds timeout = kNoTimeout);
+  /// A loop that polls must let the other ranks run, and must reach its timeout if they never come.
+  void poll(Pending& pending);
+  /// Marks an operation of this process as done, and wakes the process if it was waiting for it.
+  void complete(Pending& pending);
+
+  /// Records why the process ends. Only the first reason counts.
+  void fail(Failure failure);
+  /// Ends the process as an uncaught signal would.
+  void kill(const std::string& reason);
+  /// Brings the record's GPU figures up to date.
+  void note_gpu_memory();
+
+  bool check_alive() override { return world_.scheduler.check_alive(); }
+  void note_progress() override;
+  void yield() override { world_.scheduler.yield(); }
+  void observe(const Observation& observation) override {
+    world_.judge.checks.add(record.rank(), observation);
+  }
+  void report(const Assertion& failed) override;
+  void raise_signal(int signal) override;
+  [[noreturn]] void die(const std::string& reason) override;
+
+  Spawning spawning;
+  std::set<int> caught_signals;
+  int pending_signal = 0;
+  /// Null unless a timeline was asked for.
+  const std::unique_ptr<History> history;
+
+ private:
+  void run() override;
+  void run_program();
+  void on_enter() override { globals_.swap(); }
+  void on_leave() override { globals_.swap(); }
+  void on_terminate() override { fail({Outcome::kCrashed, describe_termination()}); }
+  void on_kill() override { record.killed = true; }
+
+  World& world_;
+  ProcessGlobals globals_;
+  std::vector<std::shared_ptr<Pending>> unfinished_;
+  const Pending* awaited_ = nullptr;
+};
+
+/// Why a process that made no progress for so long was stopped.
+std::string watchdog_verdict(std::chrono::milliseconds watchdog);
+
+}  // namespace lockstep::test::internal
