@@ -18,7 +18,7 @@
 #include "lockstep/framework/host/internal/child_process.h"
 #include "lockstep/framework/host/internal/copies.h"
 #include "lockstep/framework/host/internal/network.h"
-#include "lockstep/framework/host/internal/workers.h"
+#include "lockstep/framework/host/internal/spawned_calls.h"
 
 namespace lockstep {
 namespace {
@@ -82,15 +82,15 @@ class RealHost final : public Host, private Observer {
       if (const auto threads = share_of_cores(spawn.workers.size())) at::set_num_threads(*threads);
       return spawn.work(input);
     };
-    return workers_.spawn({spawn.workers, spawn.input, work}, /*fork=*/interactive(), *this);
+    return spawned_calls_.spawn({spawn.workers, spawn.input, work}, /*fork=*/interactive(), *this);
   }
-  bool replaying() const override { return workers_.replaying(); }
+  bool replaying() const override { return spawned_calls_.replaying(); }
   int run_command(const std::vector<std::string>& arguments) override {
     return internal::ChildProcess(internal::Command{arguments}).wait().shell_status();
   }
 
   ProcessGroupPtr init_process_group(const ProcessGroupOptions& options) override {
-    return network_.connect(options, workers_.calls_made(), *this);
+    return network_.connect(options, spawned_calls_.calls_made(), *this);
   }
   ProcessGroupPtr new_group(const ProcessGroupPtr& parent,
                             const SubgroupOptions& options) override {
@@ -140,7 +140,7 @@ class RealHost final : public Host, private Observer {
   }
 
   mutable DiskFileSystem files_;
-  internal::Workers workers_;
+  internal::SpawnedCalls spawned_calls_;
   internal::Network network_;
   std::map<int, struct sigaction> previous_handlers_;
   JobFacts job_;

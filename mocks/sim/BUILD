@@ -3,12 +3,12 @@ load("//tools/build:defs.bzl", "lockstep_library")
 lockstep_library(
     name = "scheduler",
     srcs = [
-        "internal/freeze.cc",
         "internal/scheduler.cc",
+        "internal/thread_stopper.cc",
     ],
     hdrs = [
-        "internal/freeze.h",
         "internal/scheduler.h",
+        "internal/thread_stopper.h",
     ],
     torch = False,
     visibility = ["//tools/benchmarks:__pkg__"],
@@ -24,19 +24,19 @@ lockstep_library(
         "faults.cc",
         "internal/arithmetic.cc",
         "internal/collectives.cc",
-        "internal/history.cc",
+        "internal/lane_recorder.cc",
         "internal/process_globals.cc",
         "internal/signals.cc",
         "internal/simulated_backend.cc",
         "internal/simulated_host.cc",
         "internal/simulated_process.cc",
-        "internal/workers.cc",
+        "internal/spawned_calls.cc",
         "simulation.cc",
     ],
     hdrs = glob(
         ["**/*.h"],
         exclude = [
-            "internal/freeze.h",
+            "internal/thread_stopper.h",
             "internal/scheduler.h",
         ],
     ),

@@ -37,7 +37,7 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing)
   Attempt attempt{outcome, message};
   const ProcessRecord* cause = world.judge.first_failure();
   attempt.killed = cause != nullptr && cause->killed_by_signal;
-  if (world.keeps_history) attempt.timeline = make_timeline(world, records);
+  if (world.keeps_timeline) attempt.timeline = make_timeline(world, records);
   for (const auto& process : world.processes) {
     if (process->spawning.stands_aside && !process->spawning.caller)
       records.push_back(&process->record);
@@ -67,7 +67,7 @@ Report simulate(const Cluster& cluster, const Launch& launch, const std::functio
       .seed = options.seed,
       .surroundings = {cluster.interactive, options.working_directory, launch.files},
       .has_checks = options.checks,
-      .keeps_history = options.timeline,
+      .keeps_timeline = options.timeline,
       .scheduler = internal::Scheduler(options.seed, options.watchdog),
       .judge = internal::Judge(cluster, launch)};
   internal::schedule_time_limit(world, options.elapsed);

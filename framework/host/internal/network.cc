@@ -15,7 +15,7 @@
 #include "lockstep/framework/host/internal/descriptor.h"
 #include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/host/internal/nccl.h"
-#include "lockstep/framework/host/internal/whereabouts.h"
+#include "lockstep/framework/host/internal/timeout_reporter.h"
 #include "lockstep/framework/host/process_group.h"
 
 namespace lockstep::internal {
@@ -147,21 +147,21 @@ ProcessGroupPtr Network::make_group(const std::string& name, const std::string& 
                                     const BackendOptions& options, bool is_subgroup) {
   const auto made = make_backend(backend, options);
   if (!is_subgroup) {
-    whereabouts_ =
-        std::make_shared<Whereabouts>(options.store, options.rank, options.size, options.timeout);
+    reporter_ = std::make_shared<TimeoutReporter>(options.store, options.rank, options.size,
+                                                  options.timeout);
   }
-  ProcessGroupPtr group = whereabouts_ ? whereabouts_->watch(made, options.store, is_subgroup)
-                                       : make_process_group(made, options.store);
+  ProcessGroupPtr group = reporter_ ? reporter_->watch(made, options.store, is_subgroup)
+                                    : make_process_group(made, options.store);
   group->setGroupName(name);
   return group;
 }
 
 void Network::note_step(int64_t step) {
-  if (whereabouts_) whereabouts_->note_step(step);
+  if (reporter_) reporter_->note_step(step);
 }
 
 void Network::explain_failure() {
-  if (whereabouts_) whereabouts_->explain_failure();
+  if (reporter_) reporter_->explain_failure();
 }
 
 ProcessGroupPtr Network::connect(const ProcessGroupOptions& options, int64_t spawned_calls,

@@ -12,7 +12,7 @@
 
 namespace lockstep::internal {
 
-class Whereabouts;
+class TimeoutReporter;
 
 int free_port();
 
@@ -49,7 +49,7 @@ class Network {
   /// How often each subgroup has been made, by its parent's name and its ranks.
   std::map<std::string, int> subgroups_;
   bool loopback_only_ = false;
-  std::shared_ptr<Whereabouts> whereabouts_;  ///< Of the newest whole group.
+  std::shared_ptr<TimeoutReporter> reporter_;  ///< Of the newest whole group.
 };
 
 }  // namespace lockstep::internal

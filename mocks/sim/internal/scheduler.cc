@@ -14,7 +14,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/mocks/sim/internal/freeze.h"
+#include "lockstep/mocks/sim/internal/thread_stopper.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -102,12 +102,12 @@ Scheduler::Stop Scheduler::run() {
 }
 
 void Scheduler::stop_stuck_task() {
-  // A task that still calls the scheduler sees this and stops by itself. Any other is frozen.
+  // A task that still calls the scheduler sees this and stops by itself. Any other is stopped.
   tripped_ = true;
-  Freezer freezer;
+  ThreadStopper stopper;
   while (!owners_turn_.try_acquire_for(std::chrono::microseconds(200))) {
     Task* holder = holder_;
-    if (holder != nullptr && freezer.try_freeze(holder->native_thread_)) {
+    if (holder != nullptr && stopper.try_stop(holder->native_thread_)) {
       holder->on_leave();
       holder->state_ = Task::State::kDone;
       holder->thread_.detach();
@@ -245,7 +245,7 @@ void Scheduler::take_turn(Task& self) {
 }
 
 void Scheduler::pass_baton(Task& self) {
-  const Freezer::Exemption exemption;
+  const ThreadStopper::Exemption exemption;
   Task* next = nullptr;
   if (tripped_) {
     stuck_ = &self;
@@ -266,7 +266,7 @@ void Scheduler::run_thread(Task& self) {
   take_turn(self);
   note_progress();
   try {
-    const Freezer::Exemption none(false);
+    const ThreadStopper::Exemption none(false);
     self.run();
   } catch (const Killed&) {  // NOLINT(bugprone-empty-catch): unwinding was its whole purpose.
   }

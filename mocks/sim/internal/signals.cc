@@ -21,7 +21,7 @@ std::string name_of(int signal) {
 
 void deliver_signal(SimulatedProcess& process, int signal, std::string_view occasion) {
   if (process.record.killed || process.record.finished || process.record.failure) return;
-  if (process.history) process.history->mark(name_of(signal));
+  if (process.lane_recorder) process.lane_recorder->mark(name_of(signal));
   if (signal != SIGKILL && process.caught_signals.contains(signal)) {
     process.pending_signal = signal;
   } else if (signal != SIGCHLD && signal != SIGCONT && signal != SIGURG && signal != SIGWINCH) {

@@ -20,9 +20,9 @@ class SimulatedHost final : public RankHost {
   void sleep_for(std::chrono::nanoseconds duration) override {
     if (!process_.check_alive()) return;
     process_.record.sleeping_for = duration;
-    if (process_.history) process_.history->on_sleep();
+    if (process_.lane_recorder) process_.lane_recorder->on_sleep();
     world_.scheduler.sleep_for(duration);
-    if (process_.history) process_.history->on_wake();
+    if (process_.lane_recorder) process_.lane_recorder->on_wake();
     process_.record.sleeping_for.reset();
   }
 

@@ -38,7 +38,7 @@ SimulatedProcess::SimulatedProcess(World& world, const ProcessSpec& spec)
             .gpu_seed = seed_of_next_process(world, "gpu"),
             .checks = world.has_checks},
            world.gpus.at(spec.node)),
-      history(world.keeps_history ? std::make_unique<History>(*this) : nullptr),
+      lane_recorder(world.keeps_timeline ? std::make_unique<LaneRecorder>(*this) : nullptr),
       world_(world),
       globals_(spec.env, seed_of_next_process(world, "cpu"), output()) {}
 
@@ -67,7 +67,7 @@ void SimulatedProcess::run_program() {
 
 void SimulatedProcess::track(std::shared_ptr<Pending> pending) {
   std::erase_if(unfinished_, [](const auto& each) { return each->done; });
-  if (history) history->on_post(pending);
+  if (lane_recorder) lane_recorder->on_post(pending);
   unfinished_.push_back(std::move(pending));
 }
 
@@ -87,7 +87,7 @@ void SimulatedProcess::poll(Pending& pending) {
 
 void SimulatedProcess::complete(Pending& pending) {
   pending.done = true;
-  if (history) history->on_complete(pending);
+  if (lane_recorder) lane_recorder->on_complete(pending);
   if (awaited_ != &pending) return;
   awaited_ = nullptr;
   record.waiting_in.reset();
@@ -97,7 +97,7 @@ void SimulatedProcess::complete(Pending& pending) {
 void SimulatedProcess::fail(Failure failure) {
   if (record.killed || record.failure) return;
   record.failure = std::move(failure);
-  if (history && !record.killed_by_signal) history->mark("error");
+  if (lane_recorder && !record.killed_by_signal) lane_recorder->mark("error");
   world_.judge.blame(record);
   if (spawning.caller == nullptr) world_.scheduler.stop_clock();  // A caller may handle it.
 }
@@ -122,7 +122,7 @@ void SimulatedProcess::note_gpu_memory() {
 
 void SimulatedProcess::note_progress() {
   world_.scheduler.note_progress();
-  if (history) history->sample_memory();
+  if (lane_recorder) lane_recorder->sample_memory();
 }
 
 void SimulatedProcess::report(const Assertion& failed) {

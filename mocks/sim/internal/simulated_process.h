@@ -5,9 +5,9 @@
 
 #include "lockstep/mocks/internal/rank/call.h"
 #include "lockstep/mocks/internal/rank/rank.h"
-#include "lockstep/mocks/sim/internal/history.h"
+#include "lockstep/mocks/sim/internal/lane_recorder.h"
 #include "lockstep/mocks/sim/internal/process_globals.h"
-#include "lockstep/mocks/sim/internal/workers.h"
+#include "lockstep/mocks/sim/internal/spawned_calls.h"
 #include "lockstep/mocks/sim/internal/world.h"
 
 namespace lockstep::test::internal {
@@ -63,7 +63,7 @@ class SimulatedProcess final : public Rank, public Task {
   std::set<int> caught_signals;
   int pending_signal = 0;
   /// Null unless a timeline was asked for.
-  const std::unique_ptr<History> history;
+  const std::unique_ptr<LaneRecorder> lane_recorder;
 
  private:
   void run() override;

@@ -16,12 +16,12 @@ struct World {
   const uint64_t seed;
   const Surroundings surroundings;
   const bool has_checks;
-  const bool keeps_history;
+  const bool keeps_timeline;
   Scheduler scheduler;
   Judge judge;
   std::vector<std::shared_ptr<GpuNode>> gpus;  ///< By node.
   std::vector<std::unique_ptr<SimulatedProcess>> processes;
-  Time last_stamp{};  ///< Of the latest entry in any history.
+  Time last_stamp{};  ///< Of the latest entry in any lane.
   std::vector<std::vector<std::string>> commands;
   std::vector<Assertion> assertions;  ///< That have failed.
 };

@@ -10,10 +10,10 @@
 namespace lockstep::internal {
 
 /// Each process has one.
-class Workers {
+class SpawnedCalls {
  public:
   /// Takes this process's assignment, if it was started as a worker.
-  Workers();
+  SpawnedCalls();
 
   bool replaying() const { return assignment_.has_value(); }
   /// In a worker, the calls before its own.

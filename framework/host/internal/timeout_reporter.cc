@@ -1,4 +1,4 @@
-#include "lockstep/framework/host/internal/whereabouts.h"
+#include "lockstep/framework/host/internal/timeout_reporter.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -16,11 +16,11 @@ namespace lockstep::internal {
 namespace {
 
 // A line for each rank and standstill: the rank, and where it is. A rank's last line counts.
-constexpr const char* kLines = "whereabouts";
+constexpr const char* kLines = "positions";
 
 }  // namespace
 
-class Whereabouts::WatchedGroup final : public SingleBackendGroup {
+class TimeoutReporter::WatchedGroup final : public SingleBackendGroup {
   using Base = SingleBackendGroup;
   using Work = c10::intrusive_ptr<c10d::Work>;
   using Tensors = std::vector<at::Tensor>;
@@ -29,10 +29,10 @@ class Whereabouts::WatchedGroup final : public SingleBackendGroup {
 
  public:
   WatchedGroup(const c10::intrusive_ptr<c10d::Backend>& backend,
-               c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Whereabouts> whereabouts,
+               c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<TimeoutReporter> reporter,
                bool is_subgroup)
       : Base(backend, std::move(store)),
-        whereabouts_(std::move(whereabouts)),
+        reporter_(std::move(reporter)),
         is_subgroup_(is_subgroup),
         is_nccl_(backend->getBackendName() == "nccl") {}
 
@@ -103,35 +103,35 @@ class Whereabouts::WatchedGroup final : public SingleBackendGroup {
 
  private:
   WatchedGroup& noted(const char* operation, bool counts = true) {
-    whereabouts_->note(operation, counts ? ++sequence_ : 0, is_subgroup_);
+    reporter_->note(operation, counts ? ++sequence_ : 0, is_subgroup_);
     return *this;
   }
   Work watched(Work work) {
-    whereabouts_->note_work(work, is_nccl_);
+    reporter_->note_work(work, is_nccl_);
     return work;
   }
 
-  std::shared_ptr<Whereabouts> whereabouts_;
+  std::shared_ptr<TimeoutReporter> reporter_;
   bool is_subgroup_;
   bool is_nccl_;
   std::atomic<int64_t> sequence_ = 0;
 };
 
-Whereabouts::Whereabouts(c10::intrusive_ptr<c10d::Store> store, int rank, int world_size,
-                         std::chrono::milliseconds timeout)
+TimeoutReporter::TimeoutReporter(c10::intrusive_ptr<c10d::Store> store, int rank, int world_size,
+                                 std::chrono::milliseconds timeout)
     : store_(std::move(store)),
       rank_(rank),
       world_size_(world_size),
       timeout_(timeout),
       thread_([this](const std::stop_token& stop) { keep_watch(stop); }) {}
 
-ProcessGroupPtr Whereabouts::watch(const c10::intrusive_ptr<c10d::Backend>& backend,
-                                   c10::intrusive_ptr<c10d::Store> store, bool is_subgroup) {
+ProcessGroupPtr TimeoutReporter::watch(const c10::intrusive_ptr<c10d::Backend>& backend,
+                                       c10::intrusive_ptr<c10d::Store> store, bool is_subgroup) {
   return c10::make_intrusive<WatchedGroup>(backend, std::move(store), shared_from_this(),
                                            is_subgroup);
 }
 
-void Whereabouts::note(const char* operation, int64_t sequence, bool in_subgroup) {
+void TimeoutReporter::note(const char* operation, int64_t sequence, bool in_subgroup) {
   const Label& label = current_label();
   const std::scoped_lock lock(mutex_);
   position_.operation = operation;
@@ -143,7 +143,7 @@ void Whereabouts::note(const char* operation, int64_t sequence, bool in_subgroup
   position_.since = Clock::now();
 }
 
-void Whereabouts::note_work(const c10::intrusive_ptr<c10d::Work>& work, bool of_nccl) {
+void TimeoutReporter::note_work(const c10::intrusive_ptr<c10d::Work>& work, bool of_nccl) {
   // Holding the work would hold its tensors. Gloo holds it until it is done, but NCCL does not.
   std::function<bool()> is_done = [weak = c10::weak_intrusive_ptr<c10d::Work>(work)] {
     const auto alive = weak.lock();
@@ -155,11 +155,11 @@ void Whereabouts::note_work(const c10::intrusive_ptr<c10d::Work>& work, bool of_
   unfinished_.push_back(std::move(is_done));
 }
 
-void Whereabouts::forget_finished_work() {
+void TimeoutReporter::forget_finished_work() {
   while (!unfinished_.empty() && unfinished_.front()()) unfinished_.pop_front();
 }
 
-void Whereabouts::keep_watch(const std::stop_token& stop) try {
+void TimeoutReporter::keep_watch(const std::stop_token& stop) try {
   Clock::time_point published;
   while (!stop.stop_requested()) {
     std::unique_lock lock(mutex_);
@@ -179,7 +179,7 @@ void Whereabouts::keep_watch(const std::stop_token& stop) try {
 } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the store has gone with rank 0.
 }
 
-void Whereabouts::explain_failure() try {
+void TimeoutReporter::explain_failure() try {
   std::unique_lock lock(mutex_);
   if (overdue_since_ != position_.since || Clock::now() - position_.since < timeout_) return;
   lock.unlock();
@@ -187,7 +187,7 @@ void Whereabouts::explain_failure() try {
 } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): likewise.
 }
 
-void Whereabouts::publish(const Position& position) {
+void TimeoutReporter::publish(const Position& position) {
   std::string text = position.operation != nullptr ? position.operation : "no collective";
   if (position.sequence > 0) text += fmt::format(" #{}", position.sequence);
   if (position.in_subgroup) text += " of a subgroup";
@@ -204,7 +204,7 @@ void Whereabouts::publish(const Position& position) {
   store_->append(kLines, {line.begin(), line.end()});
 }
 
-void Whereabouts::print_table(std::string_view headline, bool only_if_apart) {
+void TimeoutReporter::print_table(std::string_view headline, bool only_if_apart) {
   if (!store_->check({kLines})) return;
   const std::string lines = store_->get_to_str(kLines);
   std::vector<std::string> places(world_size_,

@@ -12,9 +12,9 @@
 
 namespace lockstep::test::internal {
 
-class Freezer {
+class ThreadStopper {
  public:
-  /// A thread can be frozen only while its innermost Exemption is `false`.
+  /// A thread can be stopped only while its innermost Exemption is `false`.
   class Exemption {
    public:
     explicit Exemption(bool exempt = true);
@@ -26,13 +26,13 @@ class Freezer {
     bool previous_;
   };
 
-  Freezer();
-  Freezer(const Freezer&) = delete;
-  Freezer& operator=(const Freezer&) = delete;
-  ~Freezer();
+  ThreadStopper();
+  ThreadStopper(const ThreadStopper&) = delete;
+  ThreadStopper& operator=(const ThreadStopper&) = delete;
+  ~ThreadStopper();
 
   /// One attempt. True if the thread will never run again.
-  bool try_freeze(pthread_t thread);
+  bool try_stop(pthread_t thread);
 
  private:
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();

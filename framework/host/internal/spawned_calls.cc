@@ -1,4 +1,4 @@
-#include "lockstep/framework/host/internal/workers.h"
+#include "lockstep/framework/host/internal/spawned_calls.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -89,7 +89,7 @@ CallOutcome wait_for_all(const Spawn& spawn, std::deque<ChildProcess>& workers,
 
 }  // namespace
 
-Workers::Workers() {
+SpawnedCalls::SpawnedCalls() {
   const char* files = std::getenv(kWorkerFiles);
   if (files == nullptr) return;
   int call_file = -1;
@@ -102,7 +102,7 @@ Workers::Workers() {
   assignment_ = {std::move(earlier), std::move(input), children.at(position)};
 }
 
-std::string Workers::spawn(const Spawn& spawn, bool fork, Host& host) {
+std::string SpawnedCalls::spawn(const Spawn& spawn, bool fork, Host& host) {
   if (assignment_ && history_.size() < assignment_->earlier.size()) {
     return history_.emplace_back(std::move(assignment_->earlier[history_.size()])).result();
   }

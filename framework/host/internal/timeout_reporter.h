@@ -21,11 +21,11 @@
 
 namespace lockstep::internal {
 
-class Whereabouts : public std::enable_shared_from_this<Whereabouts> {
+class TimeoutReporter : public std::enable_shared_from_this<TimeoutReporter> {
  public:
   /// `store` is that of the job's whole group.
-  Whereabouts(c10::intrusive_ptr<c10d::Store> store, int rank, int world_size,
-              std::chrono::milliseconds timeout);
+  TimeoutReporter(c10::intrusive_ptr<c10d::Store> store, int rank, int world_size,
+                  std::chrono::milliseconds timeout);
 
   /// A group over `backend` whose collectives are noted here.
   ProcessGroupPtr watch(const c10::intrusive_ptr<c10d::Backend>& backend,

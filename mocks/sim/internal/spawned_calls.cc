@@ -1,4 +1,4 @@
-#include "lockstep/mocks/sim/internal/workers.h"
+#include "lockstep/mocks/sim/internal/spawned_calls.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "lockstep/mocks/sim/internal/freeze.h"
+#include "lockstep/mocks/sim/internal/thread_stopper.h"
 
 #include <link.h>
 #include <ucontext.h>
@@ -11,13 +11,13 @@
 namespace lockstep::test::internal {
 namespace {
 
-enum class Answer { kNone, kNotNow, kFrozen };
+enum class Answer { kNone, kNotNow, kStopped };
 
 constexpr std::chrono::seconds kPatience(1);
 
 thread_local std::atomic<bool> thread_is_exempt = true;
 std::atomic<Answer> answer = Answer::kNone;
-// The addresses at which a thread may be frozen.
+// The addresses at which a thread may be stopped.
 std::atomic<uintptr_t> safe_begin = 0;
 std::atomic<uintptr_t> safe_end = 0;
 
@@ -35,7 +35,7 @@ void on_signal(int /*signal*/, siginfo_t* /*info*/, void* context) {
     answer = Answer::kNotNow;
     return;
   }
-  answer = Answer::kFrozen;
+  answer = Answer::kStopped;
   while (true) ::pause();
 }
 
@@ -53,11 +53,11 @@ int note_program_code(dl_phdr_info* object, size_t /*size*/, void* /*data*/) {
 
 }  // namespace
 
-Freezer::Exemption::Exemption(bool exempt) : previous_(thread_is_exempt.exchange(exempt)) {}
+ThreadStopper::Exemption::Exemption(bool exempt) : previous_(thread_is_exempt.exchange(exempt)) {}
 
-Freezer::Exemption::~Exemption() { thread_is_exempt = previous_; }
+ThreadStopper::Exemption::~Exemption() { thread_is_exempt = previous_; }
 
-Freezer::Freezer() {
+ThreadStopper::ThreadStopper() {
   dl_iterate_phdr(note_program_code, nullptr);
   struct sigaction action{};
   action.sa_sigaction = on_signal;
@@ -65,9 +65,9 @@ Freezer::Freezer() {
   ::sigaction(SIGURG, &action, &previous_);
 }
 
-Freezer::~Freezer() { ::sigaction(SIGURG, &previous_, nullptr); }
+ThreadStopper::~ThreadStopper() { ::sigaction(SIGURG, &previous_, nullptr); }
 
-bool Freezer::try_freeze(pthread_t thread) {
+bool ThreadStopper::try_stop(pthread_t thread) {
   const auto now = std::chrono::steady_clock::now;
   if (now() - started_ > kPatience) {
     safe_begin = 0;
@@ -79,7 +79,7 @@ bool Freezer::try_freeze(pthread_t thread) {
   for (const auto until = now() + 10 * kPatience; answer == Answer::kNone && now() < until;) {
     std::this_thread::yield();
   }
-  return answer == Answer::kFrozen;
+  return answer == Answer::kStopped;
 }
 
 }  // namespace lockstep::test::internal

@@ -14,9 +14,9 @@ class SimulatedProcess;
 struct Pending;
 struct World;
 
-class History {
+class LaneRecorder {
  public:
-  explicit History(const SimulatedProcess& process) : process_(process) {}
+  explicit LaneRecorder(const SimulatedProcess& process) : process_(process) {}
 
   void on_post(std::shared_ptr<const Pending> call);
   void on_complete(const Pending& call);

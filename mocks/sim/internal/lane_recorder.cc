@@ -1,4 +1,4 @@
-#include "lockstep/mocks/sim/internal/history.h"
+#include "lockstep/mocks/sim/internal/lane_recorder.h"
 
 #include <algorithm>
 
@@ -38,33 +38,35 @@ std::string detail_of(const ProcessRecord& record) {
 }  // namespace
 
 // Computing takes no virtual time, so a nanosecond for each entry keeps them in order.
-Moment History::stamp() {
+Moment LaneRecorder::stamp() {
   World& world = process_.world();
   return world.last_stamp = std::max(world.last_stamp + Moment(1), world.scheduler.now());
 }
 
-void History::on_post(std::shared_ptr<const Pending> call) {
+void LaneRecorder::on_post(std::shared_ptr<const Pending> call) {
   sample_memory();
   entries_.push_back({.call = std::move(call), .step = process_.record.step, .begin = stamp()});
 }
 
-void History::on_complete(const Pending& call) { close(&call); }
+void LaneRecorder::on_complete(const Pending& call) { close(&call); }
 
-void History::on_sleep() { entries_.push_back({.step = process_.record.step, .begin = stamp()}); }
+void LaneRecorder::on_sleep() {
+  entries_.push_back({.step = process_.record.step, .begin = stamp()});
+}
 
-void History::on_wake() { close(nullptr); }
+void LaneRecorder::on_wake() { close(nullptr); }
 
-void History::close(const Pending* call) {
+void LaneRecorder::close(const Pending* call) {
   const auto entry = std::ranges::find(entries_.rbegin(), entries_.rend(), call,
                                        [](const Entry& each) { return each.call.get(); });
   if (entry != entries_.rend()) entry->end = stamp();
 }
 
-void History::mark(std::string text) {
+void LaneRecorder::mark(std::string text) {
   marks_.push_back({stamp(), process_.record.step, std::move(text)});
 }
 
-void History::sample_memory() {
+void LaneRecorder::sample_memory() {
   if (process_.record.killed) return;
   const int64_t bytes = process_.gpus().allocated_bytes();
   const int64_t step = process_.record.step;
@@ -74,7 +76,7 @@ void History::sample_memory() {
   memory_.push_back({stamp(), step, bytes});
 }
 
-Lane History::lane(Moment end) const {
+Lane LaneRecorder::lane(Moment end) const {
   const ProcessRecord& record = process_.record;
   Lane lane{.rank = record.rank(),
             .node = record.node,
@@ -102,7 +104,7 @@ Timeline make_timeline(const World& world, const Records& records) {
   Timeline timeline{.end = std::max(world.last_stamp, world.scheduler.now()) + kMargin};
   for (const Node& node : world.cluster.nodes) timeline.nodes.push_back({node.name, node.gpus});
   for (const ProcessRecord* record : records) {
-    timeline.lanes.push_back(world.processes[record->index]->history->lane(timeline.end));
+    timeline.lanes.push_back(world.processes[record->index]->lane_recorder->lane(timeline.end));
   }
   std::ranges::stable_sort(timeline.lanes, {}, &Lane::rank);
   return timeline;
