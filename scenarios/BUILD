@@ -52,6 +52,7 @@ lockstep_library(
     visibility = ["//visibility:public"],
     deps = [
         ":format",
+        ":variations",
         "//framework",
         "//testing:events",
         "//testing:run",

@@ -17,6 +17,7 @@
 #include "lockstep/scenarios/internal/model.h"
 #include "lockstep/scenarios/internal/options.h"
 #include "lockstep/scenarios/internal/report_json.h"
+#include "lockstep/scenarios/internal/variations.h"
 
 namespace lockstep::test {
 namespace {
@@ -76,6 +77,30 @@ void fail_for_missed(const std::vector<Finding>& missed, const Json& expect,
       result.unmet.push_back(finding.message);
     }
   }
+}
+
+/// How a run's end differs from that of the same file without its faults, or nothing.
+std::string compare_with_uninterrupted(Scenario scenario, const ScenarioOptions& options,
+                                       const Report& resumed) {
+  const auto document = std::make_shared<Document>(*scenario.document);
+  document->root = internal::uninterrupted(document->root);
+  document->root.erase("expect");
+  scenario.document = document;
+  const Report whole = run_scenario(scenario, {options.mode, options.seed}).report;
+  if (whole.outcome != Outcome::kCompleted || whole.restarts > 0) {
+    return "the run without faults did not complete at once: " + whole.attempts.front().message;
+  }
+  if (resumed.restarts == 0) return "the job was never restarted";
+  const auto differing =
+      std::ranges::mismatch(whole.weights, resumed.weights, [](auto& one, auto& other) {
+        return one.second.equal(other.second);
+      }).in1;
+  if (differing != whole.weights.end())
+    return differing->first + " differs from the uninterrupted run's";
+  const auto digest = &RankReport::weights_digest;
+  return std::ranges::equal(whole.ranks, resumed.ranks, {}, digest, digest)
+             ? ""
+             : "some rank's parameters differ from the uninterrupted run's";
 }
 
 std::optional<std::string> why_skipped(const Document& document, const RunOptions& options) {
@@ -166,6 +191,12 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
   result.unmet =
       internal::find_unmet(expect, internal::report_json(result, expect.contains("weights")));
   fail_for_missed(missed, expect, result);
+  if (expect.contains("resumes_exactly")) {
+    const std::string difference = compare_with_uninterrupted(scenario, options, result.report);
+    if (difference.empty() != expect["resumes_exactly"].get<bool>()) {
+      result.unmet.push_back("resumes_exactly: " + (difference.empty() ? "it did" : difference));
+    }
+  }
   return result;
 }
 

@@ -383,5 +383,18 @@ TEST(Scenario, NullUnsetsAnOption) {
             32);
 }
 
+TEST(Expect, ResumesExactlyComparesWithARunWithoutTheFaults) {
+  const auto unmet = [](const std::string& events) {
+    return run_text("{launcher: {restarts: 1}, expect: {resumes_exactly: true}, events: [" +
+                    events + "], trainer: {max_steps: 6, checkpoint: {every_n_train_steps: 2}}}")
+        .unmet;
+  };
+  EXPECT_THAT(unmet("{step: 3, do: kill}"), IsEmpty());
+  // Going back to step 2 undoes what the first event did.
+  EXPECT_THAT(unmet("{step: 2, do: perturb_weights}, {step: 3, do: kill}"),
+              ElementsAre(Says("resumes_exactly", "0.weight differs")));
+  EXPECT_THAT(unmet(""), ElementsAre(Says("never restarted")));
+}
+
 }  // namespace
 }  // namespace lockstep::test

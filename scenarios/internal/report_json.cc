@@ -117,7 +117,8 @@ std::vector<std::string> find_unmet(const Json& expect, const Json& report) {
   std::vector<std::string> unmet;
   Json fields{{"outcome", "completed"}};
   fields.update(expect);
-  for (const char* key : {"message_contains", "findings", "ranks"}) fields.erase(key);
+  for (const char* key : {"message_contains", "findings", "ranks", "resumes_exactly"})
+    fields.erase(key);
   for (const char* key : {"strategy", "backend", "environment"}) {
     if (fields.contains(key))
       fields[key] = lockstep::internal::lower_case(fields[key].get<std::string>());

@@ -304,6 +304,7 @@ Json expectation() {
       {"message", text(), ""},
       {"message_contains", either({list(text()), text()}), ""},
       {"findings", list(text()), "Codes that must appear."},
+      {"resumes_exactly", boolean(), "It ends with the bits of a run without its faults."},
       {"version", integer(), ""},
       {"name", text(), ""},
       {"file", text(), ""},

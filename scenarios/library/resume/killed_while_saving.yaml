@@ -12,6 +12,7 @@ data: {train: {samples: 8}}
 events:
   - {step: 4, ranks: [0], do: kill_during_checkpoint}
 expect:
+  resumes_exactly: true
   restarts: 1
   ranks:
     1: {steps: 8}

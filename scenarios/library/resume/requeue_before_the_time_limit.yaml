@@ -12,6 +12,7 @@ trainer: {strategy: ddp, max_steps: 4}
 events:
   - {step: 1, do: stall, duration: 14m}
 expect:
+  resumes_exactly: true
   restarts: 1
   ranks:
     1: {steps: 4}

@@ -9,6 +9,7 @@ events:
   - {step: 2, ranks: [1], do: signal, name: SIGUSR1}
   - {step: 3, ranks: [0], do: signal, name: SIGUSR1}
 expect:
+  resumes_exactly: true
   restarts: 2
   ranks:
     0: {steps: 6}

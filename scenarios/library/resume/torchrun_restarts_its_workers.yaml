@@ -9,6 +9,7 @@ trainer:
 events:
   - {step: 5, ranks: [3], do: kill}
 expect:
+  resumes_exactly: true
   restarts: 1
   ranks:
     3: {steps: 8}

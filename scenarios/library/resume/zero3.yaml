@@ -11,6 +11,7 @@ data: {batch_size: 4, shuffle: true, train: {samples: 36}, val: {samples: 5}}
 events:
   - {step: 3, do: signal, name: SIGTERM}
 expect:
+  resumes_exactly: true
   restarts: 1
   ranks:
     0: {steps: 8}
