@@ -8,6 +8,7 @@ lockstep_library(
     torch = False,
     deps = [
         "//framework:errors",
+        "//framework/host:child_process",
         "//testing:scratch_folder",
     ],
 )
@@ -50,7 +51,7 @@ lockstep_library(
     hot = False,
     visibility = ["//framework/host:__pkg__"],
     deps = [
-        "//mocks/process:fork",
+        "//framework/host:child_process",
         "//mocks/report:text",
         "//testing:run",
         "//testing:scratch_folder",

@@ -33,11 +33,14 @@ lockstep_library(
 )
 
 lockstep_library(
-    name = "children",
-    srcs = ["internal/children.cc"],
-    hdrs = ["internal/children.h"],
+    name = "child_process",
+    srcs = ["internal/child_process.cc"],
+    hdrs = [
+        "internal/child_process.h",
+        "internal/wire.h",
+    ],
     torch = False,
-    visibility = ["//visibility:private"],
+    visibility = ["//:__subpackages__"],
     deps = [
         ":file_system",
         ":machine",
@@ -83,29 +86,31 @@ lockstep_library(
     name = "host",
     srcs = [
         "host.cc",
+        "internal/copies.cc",
         "internal/gloo.cc",
         "internal/group_options.cc",
         "internal/network.cc",
-        "internal/whereabouts.cc",
-        "internal/workers.cc",
+        "internal/spawned_calls.cc",
+        "internal/timeout_reporter.cc",
         "process_group.cc",
     ],
     hdrs = [
         "forwarding_host.h",
         "host.h",
+        "internal/copies.h",
         "internal/group_options.h",
         "internal/network.h",
         "internal/single_backend_group.h",
         "internal/spawn_messages.h",
-        "internal/whereabouts.h",
-        "internal/workers.h",
+        "internal/spawned_calls.h",
+        "internal/timeout_reporter.h",
         "notes.h",
         "observer.h",
         "process_group.h",
         "spawn.h",
     ],
     deps = [
-        ":children",
+        ":child_process",
         ":file_system",
         ":gloo_declarations",
         ":machine",
@@ -133,6 +138,12 @@ lockstep_test(
     ],
     torch = False,
     deps = ["//tools:local_launch"],
+)
+
+lockstep_test(
+    name = "child_process_test",
+    torch = False,
+    deps = [":child_process"],
 )
 
 lockstep_test(

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <cstring>
 #include <iostream>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -22,8 +21,8 @@ std::vector<char*> copy_of_environ() {
 
 }  // namespace
 
-ProcessGlobals::ProcessGlobals(const Variables& env, uint64_t seed, std::string& output)
-    : engine_(seed), output_(output) {
+ProcessGlobals::ProcessGlobals(const Variables& env, uint64_t seed, std::streambuf* output)
+    : engine_(seed), other_output_(output) {
   std::vector<size_t> starts;
   for (const auto& [name, value] : env) {
     starts.push_back(env_text_.size());
@@ -51,29 +50,9 @@ void ProcessGlobals::swap() {
   other_output_ = std::cout.rdbuf(other_output_);
 }
 
-Variables ProcessGlobals::current_env() {
-  Variables env;
-  for (const char* entry : copy_of_environ()) {
-    if (const char* equals = entry != nullptr ? std::strchr(entry, '=') : nullptr) {
-      env.emplace(std::string(entry, equals), equals + 1);
-    }
-  }
-  return env;
-}
-
 void ProcessGlobals::replace_env(const Variables& env) {
-  for (const auto& [name, value] : current_env()) ::unsetenv(name.c_str());
+  for (const auto& [name, value] : current_variables()) ::unsetenv(name.c_str());
   for (const auto& [name, value] : env) ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
-}
-
-ProcessGlobals::Output::int_type ProcessGlobals::Output::overflow(int_type character) {
-  if (character != traits_type::eof()) text_.push_back(traits_type::to_char_type(character));
-  return traits_type::not_eof(character);
-}
-
-std::streamsize ProcessGlobals::Output::xsputn(const char* text, std::streamsize size) {
-  text_.append(text, size);
-  return size;
 }
 
 void protect_real_environment() {
