@@ -53,6 +53,25 @@ TEST(Manual, AKilledJobRestarts) {
   EXPECT_EQ(run.attempts.size(), 2);
 }
 
+struct WithNorm : ToyModel {
+  void on_before_optimizer_step(torch::optim::Optimizer&) override {
+    log("gradient_norm", job().gradient_norm());
+  }
+};
+
+TEST(Manual, TheGradientNormIsTheSameUnderZero) {
+  const auto norm_under = [](const char* strategy) {
+    return run({.gpus_per_node = 2},
+               [&] {
+                 seed_everything(0);
+                 WithNorm model;
+                 Trainer({.strategy = strategy, .max_steps = 1}).fit(model);
+               })
+        .metrics.at("gradient_norm");
+  };
+  EXPECT_NEAR(norm_under("zero"), norm_under("ddp"), 1e-5);
+}
+
 const test::RegisterModel kClassifier("classifier", [] { return std::make_shared<Classifier>(); });
 
 TEST(Classifier, SurvivesFaults) {

@@ -195,7 +195,11 @@ Found last_to_resume(Call& job) {
   }
   Found last =
       newest_of_all(job, related_as(job, {Relation::kSame, Relation::kMoved, Relation::kUnknown}));
-  if (!last) return newest_of_all(job, related_as(job, {Relation::kEarlier}));
+  if (!last) {
+    return newest_of_all(job, [&](SavedFile& file) {
+      return !is_hpc_snapshot(file.path()) && relation_of(job, file) == Relation::kEarlier;
+    });
+  }
   if (relation_of(job, *last) == Relation::kMoved) job.state().fit.identity = last->fit();
   return last;
 }
