@@ -46,7 +46,7 @@ pid_t execute(const char* program, char* const* arguments, char* const* variable
   sigset_t usual;
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_SETMASK, &all, &usual);
-  const pid_t pid = ::vfork();
+  const pid_t pid = ::vfork();  // NOLINT(bugprone-unsafe-functions): see above.
   if (pid == 0) {
     for (int signal = 1; signal < NSIG; ++signal) {
       if (std::signal(signal, SIG_DFL) == SIG_IGN) std::signal(signal, SIG_IGN);
