@@ -10,7 +10,7 @@
 #include <gmock/gmock.h>
 
 #include "lockstep/framework/plan/resolve.h"
-#include "lockstep/job_files/visible_devices.h"
+#include "lockstep/mocks/gpu/visible_devices.h"
 #include "lockstep/mocks/launchers/fake_machine.h"
 
 namespace lockstep::test {

@@ -8,7 +8,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/job_files/internal/replaced.h"
-#include "lockstep/job_files/job_file.h"
+#include "lockstep/mocks/launchers/job_file.h"
 #include "lockstep/mocks/launchers/launcher.h"
 #include "lockstep/testing/reference/reference.h"
 

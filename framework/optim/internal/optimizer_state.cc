@@ -43,7 +43,7 @@ c10::IValue numbered(const std::map<int64_t, State>& states) {
 
 const Optimizer& unwrapped(const Optimizer& optimizer) {
   const auto* sharded = dynamic_cast<const ZeroRedundancyOptimizer*>(&optimizer);
-  return sharded != nullptr ? sharded->local() : optimizer;
+  return *(sharded != nullptr ? &sharded->local() : &optimizer);
 }
 
 /// Whether `state` has what the optimizer's own save() wrote.
@@ -187,7 +187,7 @@ State gather_optimizer_state(const Optimizer& optimizer, const Communicator& ran
   };
   State part = map_optimizer_state(whole, outline);
   const bool archived = whole.contains("archives");
-  const at::Tensor archive = archived ? whole.get_list<at::Tensor>("archives")[0] : at::Tensor();
+  at::Tensor archive = archived ? whole.get_list<at::Tensor>("archives")[0] : at::Tensor();
   if (archived) part.set("archives", outline(0, archive));
   State own;
   own.set(std::to_string(ranks.rank()), part);

@@ -153,7 +153,7 @@ std::optional<std::string> damaged_record(std::string_view bytes) {
     entry = entry.substr(46 + path.size() + number_at<uint16_t>(entry, 30) +
                          number_at<uint16_t>(entry, 32));
     if (checksum == 0) continue;  // The record is empty, or was saved with checksums turned off.
-    const std::string name(path.substr(path.find('/') + 1));
+    std::string name(path.substr(path.find('/') + 1));
     const auto [data, size] = archive.getRecord(name);
     const std::string_view record(static_cast<const char*>(data.get()), size);
     const std::string after = checksums.frame("checked/" + name, record).after;

@@ -58,9 +58,9 @@ OperatorWatch::~OperatorWatch() {
   if (thread_watches.empty()) at::removeCallback(thread_callback);
 }
 
-void OperatorWatch::add(std::string name, const at::Tensor& tensor) {
+void OperatorWatch::add(const std::string& name, const at::Tensor& tensor) {
   if (!tensor.has_storage()) return;
-  watched_.try_emplace(tensor.storage().unsafeGetStorageImpl(), std::move(name), tensor.storage());
+  watched_.try_emplace(tensor.storage().unsafeGetStorageImpl(), name, tensor.storage());
 }
 
 std::unique_ptr<at::ObserverContext> OperatorWatch::on_operator(const at::RecordFunction& call) {

@@ -25,7 +25,7 @@ class OperatorWatch {
   ~OperatorWatch();
 
   /// Watches all of the tensor's storage, and keeps it alive.
-  void add(std::string name, const at::Tensor& tensor);
+  void add(const std::string& name, const at::Tensor& tensor);
 
  private:
   static std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call);

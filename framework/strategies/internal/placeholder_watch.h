@@ -13,8 +13,8 @@ class PlaceholderWatch {
   /// `cause` ends the sentence "... uses NAME outside the Sequential's forward pass, but".
   explicit PlaceholderWatch(std::string cause);
 
-  void add(std::string name, const at::Tensor& placeholder) {
-    watch_.add(std::move(name), placeholder);
+  void add(const std::string& name, const at::Tensor& placeholder) {
+    watch_.add(name, placeholder);
   }
 
   at::Tensor training_step(const std::function<at::Tensor()>& step);

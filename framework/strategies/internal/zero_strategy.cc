@@ -189,6 +189,7 @@ void ZeroStrategy::finish_backward(bool reduce) {
 // A weight that two recomputed segments use gets a second gradient after its bucket has gone.
 void ZeroStrategy::reduce_late_gradients() {
   std::vector<double> late;
+  late.reserve(buckets_.size());
   for (const ShardedParameters& bucket : buckets_) late.push_back(bucket.has_gradients() ? 1 : 0);
   if (may_be_unused() && !late.empty()) {
     late = communicator().reduce_numbers(late, Communicator::Op::MAX, "late gradients", site_);
