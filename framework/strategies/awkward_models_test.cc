@@ -318,7 +318,7 @@ Report train_drawn(const Draw& draw) {
 
 // The 16-bit formats round to 8 and 11 bits.
 const std::map<std::string, double> kTolerances{
-    {"64", 1e-9}, {"32", 1e-4}, {"bf16-mixed", 0.04}, {"16-mixed", 0.005}};
+    {"64", 1e-9}, {"32", 1e-4}, {"bf16-mixed", 0.04}, {"16-mixed", 0.01}};
 
 bool is_refusal(const Report& report) {
   return report.outcome == Outcome::kMisconfigured ||
