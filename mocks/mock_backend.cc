@@ -28,13 +28,17 @@ class EchoBackend final : public internal::CallBackend {
   const std::string getBackendName() const override { return name_; }
 
  private:
-  WorkPtr start(internal::Call call) override {
-    for (const at::Tensor& output : call.outputs) {
-      if (call.inputs.empty()) break;
+  WorkPtr start(std::span<internal::Call> calls) override {
+    Tensors outputs;
+    for (const internal::Call& call : calls) {
+      outputs.insert(outputs.end(), call.outputs.begin(), call.outputs.end());
+      if (call.inputs.empty()) continue;
       const at::Tensor& own = call.inputs[call.inputs.size() > 1 ? rank_ : 0];
-      if (own.sizes() == output.sizes()) output.detach().copy_(own.detach());
+      for (const at::Tensor& output : call.outputs) {
+        if (own.sizes() == output.sizes()) output.detach().copy_(own.detach());
+      }
     }
-    return c10::make_intrusive<FinishedWork>(std::move(call.outputs));
+    return c10::make_intrusive<FinishedWork>(std::move(outputs));
   }
 
   std::string name_;

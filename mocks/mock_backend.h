@@ -47,6 +47,23 @@ class MockBackend : public c10d::Backend {
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& options) override;
 
+  // These go straight to the target, and reach no expectation.
+  bool supportsCoalescing() const override { return target_->supportsCoalescing(); }
+  void startCoalescing() override { target_->startCoalescing(); }
+  WorkPtr endCoalescing() override { return target_->endCoalescing(); }
+  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
+    return target_->allreduce_coalesced(tensors, options);
+  }
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+    return target_->allgather_coalesced(outputs, inputs, options);
+  }
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+    return target_->allgather_into_tensor_coalesced(outputs, inputs, options);
+  }
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) override {
+    return target_->reduce_scatter_tensor_coalesced(outputs, inputs, options);
+  }
+
  private:
   c10::intrusive_ptr<c10d::Backend> target_;
 };

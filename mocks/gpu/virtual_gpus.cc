@@ -84,6 +84,8 @@ GpuProcess::GpuProcess(std::shared_ptr<GpuNode> node, GpuProcessOptions options)
 
 GpuProcess::~GpuProcess() { process_->drop_callbacks(); }
 
+gpu_internal::Process& gpu_internal::state_of(const GpuProcess& process) { return *process.process_; }
+
 int GpuProcess::device_count() const { return process_->device_count(); }
 
 int GpuProcess::physical(int index) const { return process_->context(index).physical(); }
@@ -143,6 +145,8 @@ at::Tensor cpu_alias(const at::Tensor& tensor) {
   if (!gpu_internal::register_virtual_gpus()) {
     throw Error("cpu_alias was given a tensor on a real GPU, whose memory the CPU cannot read.");
   }
+  if (const gpu_internal::Mark pending = gpu_internal::unwritten(tensor); !pending.ticks().empty())
+    gpu_internal::context_of(tensor.storage()).process().order().hold(pending);
   return gpu_internal::tensor_over(gpu_internal::host_storage(tensor.storage()), tensor);
 }
 

@@ -18,10 +18,13 @@
 
 namespace lockstep::test {
 
+class GpuProcess;
+
 namespace gpu_internal {
 class Node;
 class Process;
 class ScopedBinding;
+Process& state_of(const GpuProcess& process);
 }  // namespace gpu_internal
 
 enum class GpuBacking {
@@ -89,12 +92,13 @@ class GpuProcess {
   int64_t peak_bytes() const;
   /// What the process holds now, on all GPUs.
   int64_t allocated_bytes() const;
-  /// How often the host has had to wait for a GPU: `item()`, blocking copies to the CPU, operators
+  /// How often the host has had to wait for a GPU: `item()`, blocking copies either way, operators
   /// whose result's shape depends on values (`nonzero`, masks), and explicit synchronization.
   int64_t host_synchronizations() const;
 
  private:
   friend class ScopedGpuProcess;
+  friend gpu_internal::Process& gpu_internal::state_of(const GpuProcess& process);
 
   std::shared_ptr<gpu_internal::Process> process_;
 };
@@ -117,8 +121,9 @@ class ScopedGpuProcess {
 };
 
 /// A CPU tensor over the same memory, outside autograd. A CPU tensor is returned detached. Any
-/// thread may call this, and it touches no GPU. The alias keeps the values alive, but not
-/// their charge to the GPU, and it cannot grow.
+/// thread may call this, and it touches no GPU. It waits for a collective that has yet to write the
+/// values, and orders nothing. The alias keeps the values alive, but not their charge to the GPU,
+/// and it cannot grow.
 at::Tensor cpu_alias(const at::Tensor& tensor);
 
 }  // namespace lockstep::test

@@ -35,6 +35,7 @@ lockstep_library(
     srcs = [
         "internal/gated_backend.cc",
         "internal/messages.cc",
+        "internal/nccl_over_gloo.cc",
         "internal/real_call.cc",
         "internal/real_gpus.cc",
         "internal/supervised_host.cc",
@@ -43,6 +44,7 @@ lockstep_library(
     hdrs = [
         "internal/gated_backend.h",
         "internal/messages.h",
+        "internal/nccl_over_gloo.h",
         "internal/real_call.h",
         "internal/real_gpus.h",
         "internal/supervised_host.h",

@@ -22,7 +22,6 @@ lockstep_library(
     name = "sim",
     srcs = [
         "faults.cc",
-        "internal/arithmetic.cc",
         "internal/collectives.cc",
         "internal/lane_recorder.cc",
         "internal/process_globals.cc",

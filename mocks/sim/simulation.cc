@@ -33,7 +33,7 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing)
     process->note_gpu_memory();
     if (!process->spawning.stands_aside) records.push_back(&process->record);
   }
-  const auto [outcome, message] = world.judge.verdict(records, stop == Scheduler::Stop::kTimeout);
+  const auto [outcome, message] = world.judge.verdict(records, stop == Scheduler::Stop::kTimeout || world.came_too_late);
   Attempt attempt{outcome, message};
   const ProcessRecord* cause = world.judge.first_failure();
   attempt.killed = cause != nullptr && cause->killed_by_signal;

@@ -81,7 +81,7 @@ void work(const Communicator& ranks, uint64_t seed) {
     const at::AutoGradMode gradients(true);
     const c10::DeviceGuard device(ranks.device());
     value = to_bytes(std::bit_cast<Pool::Task>(task)(ranks, from_bytes(argument)));
-    process.drain();
+    process.finish_calls();
   }
 }
 

@@ -13,12 +13,15 @@ at::Tensor across_ranks(const at::Tensor& value, double weight, LogReduction red
                         const std::string& key, const Communicator& ranks, CallSite site) {
   using Op = Communicator::Op;
   const bool mean = reduction == LogReduction::kMean;
+  const bool extreme = reduction == LogReduction::kMin || reduction == LogReduction::kMax;
   const at::Tensor pair = at::full({2}, weight, value.options().device(ranks.device()));
+  const double sign = reduction == LogReduction::kMin ? -1 : 1;
   pair[0].copy_(mean ? value * weight : value);
-  const Op op = reduction == LogReduction::kMin   ? Op::MIN
-                : reduction == LogReduction::kMax ? Op::MAX
-                                                  : Op::SUM;
+  // Backends do not carry a NaN through a minimum or a maximum, so a flag goes beside it.
+  if (extreme) pair[1].copy_(pair[0].isnan() * sign);
+  const Op op = !extreme ? Op::SUM : sign < 0 ? Op::MIN : Op::MAX;
   ranks.all_reduce(pair, op, "logged key " + key, site);
+  if (extreme) return pair[0].masked_fill(pair[1] != 0, std::nan(""));
   return mean ? pair[0] / pair[1] : pair[0];
 }
 

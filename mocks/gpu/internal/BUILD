@@ -5,15 +5,26 @@ package(default_visibility = ["//mocks/gpu:__pkg__"])
 lockstep_library(
     name = "state",
     srcs = [
+        "futures.cc",
         "generator.cc",
+        "host_watch.cc",
         "memory.cc",
+        "order.cc",
         "process.cc",
+        "races.cc",
+        "region.cc",
     ],
     hdrs = [
+        "futures.h",
         "generator.h",
+        "host_watch.h",
         "memory.h",
+        "order.h",
         "process.h",
+        "races.h",
+        "region.h",
     ],
+    visibility = ["//mocks:__subpackages__"],
     deps = [
         "//mocks/gpu:visible_devices",
         "//mocks/internal:shared_array",
@@ -23,6 +34,7 @@ lockstep_library(
 lockstep_library(
     name = "backend",
     srcs = [
+        "copy_kernel.cc",
         "cpu_call.cc",
         "cpu_fallback.cc",
         "cuda_only_kernels.cc",
@@ -35,6 +47,7 @@ lockstep_library(
         "cuda_rules.h",
         "registration.h",
     ],
+    visibility = ["//mocks:__subpackages__"],
     deps = [":state"],
 )
 

@@ -62,10 +62,21 @@ at::Tensor CpuCall::lend(at::Tensor tensor, Access access) {
     return tensor;
   }
   run_on(context_of(tensor.storage()));
+  if (access != Access::kView) note(tensor, access != Access::kRead);
   Loan& loan = loan_for(std::move(tensor));
   loan.access = std::max(loan.access, access);
   if (access == Access::kResize) allow_growth(loan.gpu.storage());
   return loan.cpu;
+}
+
+void CpuCall::note(const at::Tensor& gpu, bool writes) const {
+  note_access(gpu.storage(), {.region = Region(gpu), .writes = writes, .name = name_});
+}
+
+c10::Storage CpuCall::written(c10::Storage gpu) const {
+  note_access(
+      gpu, {.region = Region(static_cast<int64_t>(gpu.nbytes())), .writes = true, .name = name_});
+  return gpu;
 }
 
 CpuCall::Loan& CpuCall::loan_for(at::Tensor tensor) {
@@ -105,7 +116,8 @@ void CpuCall::refuse_devices(c10::Device first, c10::Device second) const {
 void CpuCall::write_back() {
   for (Loan& loan : loans_) {
     if (loan.access == Access::kRead) continue;
-    if (loan.access == Access::kResize) {
+    const bool resizes = loan.access == Access::kResize;
+    if (resizes) {
       charge_growth(loan.gpu.storage());
       stop_growth(loan.gpu.storage());
       loan.access = Access::kWrite;
@@ -116,6 +128,7 @@ void CpuCall::write_back() {
       loan.host = loan.cpu.storage().unsafeGetStorageImpl();
     }
     copy_geometry(*loan.cpu.unsafeGetTensorImpl(), gpu);
+    if (resizes) note(loan.gpu, /*writes=*/true);
   }
 }
 
@@ -128,10 +141,10 @@ const CpuCall::Loan* CpuCall::loan_behind(const at::Tensor& cpu) const {
 c10::Storage CpuCall::gpu_storage_for(const at::Tensor& cpu) const {
   if (const Loan* loan = loan_behind(cpu)) return loan->gpu.storage();
   const c10::Storage& host = cpu.storage();
-  if (cpu.use_count() == 1 && host.use_count() == 1) return adopt_storage(host, context());
-  return adopt_storage({c10::Storage::use_byte_size_t(), host.nbytes(),
+  if (cpu.use_count() == 1 && host.use_count() == 1) return written(adopt_storage(host, context()));
+  return written(adopt_storage({c10::Storage::use_byte_size_t(), host.nbytes(),
                         c10::GetCPUAllocator()->clone(host.data(), host.nbytes())},
-                       context());
+                       context()));
 }
 
 at::Tensor CpuCall::adopt(at::Tensor result) {

@@ -22,18 +22,20 @@ namespace lockstep::test::gpu_internal {
 class CpuCall {
  public:
   enum class Access {
+    kView,  ///< Only its sizes and its address matter.
     kRead,
     kWrite,
     kResize,  ///< Written to and perhaps enlarged, as an `out=` argument is.
   };
 
-  /// `name` is the operator's, for errors, and must outlive the call.
+  /// `name` is the operator's, for errors and findings, and must outlive the process.
   explicit CpuCall(std::string_view name) : name_(name) {}
   CpuCall(const CpuCall&) = delete;
   CpuCall& operator=(const CpuCall&) = delete;
   ~CpuCall();
 
-  /// A CPU tensor over the same memory. Throws if the call has seen another device.
+  /// A CPU tensor over the same memory, once its values are there. Throws if the call has seen
+  /// another device.
   at::Tensor lend(at::Tensor tensor, Access access = Access::kRead);
   /// An undefined tensor stands for an absent one.
   at::Tensor lend_optional(const std::optional<at::Tensor>& tensor) {
@@ -58,6 +60,8 @@ class CpuCall {
     Access access;
   };
 
+  void note(const at::Tensor& gpu, bool writes) const;
+  c10::Storage written(c10::Storage gpu) const;
   Loan& loan_for(at::Tensor tensor);
   const Loan* loan_behind(const at::Tensor& cpu) const;
   c10::Storage gpu_storage_for(const at::Tensor& cpu) const;
@@ -66,6 +70,7 @@ class CpuCall {
   std::string_view name_;
   c10::impl::ExcludeDispatchKeyGuard bypass_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                              c10::autocast_dispatch_keyset};
+  Unwatched unwatched_;
   Context* context_ = nullptr;
   std::optional<c10::Device> other_device_;  ///< Of an argument that is not on a GPU.
   c10::SmallVector<Loan, 8> loans_;

@@ -23,7 +23,6 @@
 namespace lockstep::test::gpu_internal {
 namespace {
 
-using Access = CpuCall::Access;
 
 /// Looks through optionals and lists.
 bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
@@ -70,9 +69,10 @@ class Plan {
       const bool written = schema.is_mutable({c10::SchemaArgType::input, i});
       tensors_.push_back({
           .position = i,
-          .access = argument.is_out() ? Access::kResize
-                    : written         ? Access::kWrite
-                                      : Access::kRead,
+          .access = argument.is_out() ? CpuCall::Access::kResize
+                    : written         ? CpuCall::Access::kWrite
+                    : argument.alias_info() != nullptr ? CpuCall::Access::kView
+                                      : CpuCall::Access::kRead,
           .accepts_cpu_scalar = !written && accepts_cpu_scalars(schema),
           .accepts_cpu_tensor = accepts_cpu_tensors(schema, argument),
       });
@@ -88,7 +88,7 @@ class Plan {
     CpuCall call(schema.name());
     move_to_cpu(arguments, call);
     Context& context = call.context();
-    if (synchronizes) context.process().count_host_synchronization();
+    if (synchronizes) context.process().synchronize(context.current_stream());
     try {
       op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     } catch (c10::Error& error) {
@@ -104,7 +104,7 @@ class Plan {
  private:
   struct TensorArgument {
     size_t position;
-    Access access;
+    CpuCall::Access access;
     bool accepts_cpu_scalar;
     bool accepts_cpu_tensor;
 

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <functional>
 #include <iterator>
@@ -20,18 +21,28 @@ namespace {
 /// The context of a GPU storage's DataPtr: a charge, and the bytes that it pays for.
 struct Allocation {
   Allocation(Context& owner, int64_t charged_bytes)
-      : process(owner.process().shared_from_this()), context(owner), bytes(charged_bytes) {
+      : process(owner.process().shared_from_this()),
+        context(owner),
+        bytes(charged_bytes),
+        home(owner.current_stream()) {
     context.touch();
     context.charge(bytes);
+    process->races().note_allocation(history, bytes, home);
   }
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
-  ~Allocation() { context.refund(bytes); }
+  ~Allocation() {
+    context.refund(bytes);
+    process->races().note_free(history, bytes, home, recorded);
+  }
 
   std::shared_ptr<Process> process;  ///< Keeps `context` alive.
   Context& context;
   int64_t bytes;
   c10::Storage host;
+  Stream& home;                   ///< On which it was allocated.
+  std::vector<Stream*> recorded;  ///< By record_stream.
+  History history;
 };
 
 void free_allocation(void* allocation) { delete static_cast<Allocation*>(allocation); }
@@ -92,10 +103,13 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     visible_context(index).reset_recent_peak();
   }
 
-  // Memory is freed at once, so there is no cache to empty and no stream to wait for.
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    record_stream(data, stream);
+  }
+
+  // Memory is freed at once, so there is no cache to empty.
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {}
-  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
 };
 
@@ -157,6 +171,32 @@ Context& context_of(const c10::Storage& gpu) {
   Context& context = visible_context(gpu.device().index());
   context.touch();
   return context;
+}
+
+void note_access(const c10::Storage& gpu, Access access) {
+  Allocation* allocation = allocation_of(gpu);
+  if (allocation == nullptr) return;
+  if (access.stream == nullptr) access.stream = &allocation->context.current_stream();
+  allocation->process->races().note(allocation->history, std::move(access));
+}
+
+Mark unwritten(const at::Tensor& gpu) {
+  const Allocation* allocation = allocation_of(gpu.storage());
+  if (allocation == nullptr) return {};
+  return allocation->process->races().unwritten(allocation->history, Region(gpu));
+}
+
+void record_stream(const c10::DataPtr& data, Stream& stream) {
+  auto* allocation = data.cast_context<Allocation>(&free_allocation);
+  if (allocation == nullptr) return;
+  const auto lock = allocation->process->order().lock();
+  if (std::ranges::count(allocation->recorded, &stream) == 0)
+    allocation->recorded.push_back(&stream);
+}
+
+void record_stream(const c10::DataPtr& data, c10::Stream stream) {
+  if (const auto* allocation = data.cast_context<Allocation>(&free_allocation))
+    record_stream(data, allocation->process->order().stream(stream.device_index(), stream.id()));
 }
 
 c10::Storage host_storage(const c10::Storage& gpu) {

@@ -19,6 +19,15 @@ bool is_pinned(const void* data);
 /// The process and GPU that a GPU storage is charged to.
 Context& context_of(const c10::Storage& gpu);
 
+/// Checks and remembers an access to a GPU storage, as Races::note does. One that names no stream
+/// is on the current one.
+void note_access(const c10::Storage& gpu, Access access);
+/// The collectives that have yet to write their values to the tensor.
+Mark unwritten(const at::Tensor& gpu);
+/// Once freed, the memory is not used again before the stream has done what it then holds.
+void record_stream(const c10::DataPtr& data, Stream& stream);
+void record_stream(const c10::DataPtr& data, c10::Stream stream);
+
 /// The host storage behind a GPU storage. It is not resizable, since that would move the bytes.
 c10::Storage host_storage(const c10::Storage& gpu);
 

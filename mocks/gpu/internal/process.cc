@@ -38,6 +38,17 @@ bool Node::try_take(int physical, int64_t bytes) {
   return false;
 }
 
+Context::Context(Process& process, c10::DeviceIndex index, int physical)
+    : process_(process),
+      index_(index),
+      physical_(physical),
+      default_stream_(process.order().stream(index, 0)) {}
+
+Stream& Context::current_stream() const {
+  const uint8_t id = binding.process == &process_ ? binding.streams[index_] : 0;
+  return id == 0 ? default_stream_ : process_.order().stream(index_, id);
+}
+
 std::string Context::describe() const {
   return fmt::format("{} (GPU {} of {})", device().str(), physical_, process_.node().host_name());
 }
@@ -85,6 +96,18 @@ Process::Process(std::shared_ptr<Node> node, std::vector<int> accessible, uint64
       seed_(seed),
       callbacks_(std::move(callbacks)) {}
 
+void Process::synchronize(const Mark& mark) {
+  ++host_synchronizations_;
+  order_.synchronize(mark);
+  host_watch_.update();
+}
+
+bool Process::query(const Mark& mark) {
+  const bool reached = order_.query(mark);
+  host_watch_.update();
+  return reached;
+}
+
 void Process::enumerate_gpus() {
   const std::scoped_lock lock(enumeration_mutex_);
   if (enumerated_) return;
@@ -131,8 +154,13 @@ Context& visible_context(c10::DeviceIndex index) {
   return binding.process->context(index == -1 ? binding.device : index);
 }
 
-ScopedBinding::ScopedBinding(Process& process, c10::DeviceIndex device)
-    : previous_(std::exchange(binding, {.process = &process, .device = device})) {}
+ScopedBinding::ScopedBinding(Process& process)
+    : previous_(std::exchange(binding, {.process = &process})) {}
+
+ScopedBinding::ScopedBinding(const Context& context) : previous_(binding) {
+  if (binding.process != &context.process()) binding = {.process = &context.process()};
+  binding.device = context.device().index();
+}
 
 ScopedBinding::~ScopedBinding() { binding = previous_; }
 

@@ -16,6 +16,8 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Device.h>
 
+#include "lockstep/mocks/gpu/internal/host_watch.h"
+
 namespace lockstep::test::gpu_internal {
 
 inline constexpr int kMaxGpus = 64;
@@ -46,8 +48,7 @@ class Process;
 /// What one process has on one GPU.
 class Context {
  public:
-  Context(Process& process, c10::DeviceIndex index, int physical)
-      : process_(process), index_(index), physical_(physical) {}
+  Context(Process& process, c10::DeviceIndex index, int physical);
 
   Process& process() const { return process_; }
   c10::Device device() const { return {c10::kCUDA, index_}; }
@@ -70,10 +71,14 @@ class Context {
 
   const at::Generator& default_generator();
 
+  /// Where the calling thread's kernels go on this GPU.
+  Stream& current_stream() const;
+
  private:
   Process& process_;
   c10::DeviceIndex index_;
   int physical_;
+  Stream& default_stream_;
   std::atomic<bool> touched_ = false;
   std::atomic<int64_t> allocated_bytes_ = 0;
   std::atomic<int64_t> peak_bytes_ = 0;
@@ -100,7 +105,15 @@ class Process : public std::enable_shared_from_this<Process> {
   /// Empty until CUDA_VISIBLE_DEVICES has been read, which this does not cause.
   std::span<const std::unique_ptr<Context>> known_contexts() const;
 
-  void count_host_synchronization() { ++host_synchronizations_; }
+  Order& order() { return order_; }
+  Races& races() { return races_; }
+  HostWatch& host_watch() { return host_watch_; }
+
+  /// The host waits for a GPU to reach `mark`.
+  void synchronize(const Mark& mark);
+  void synchronize(Stream& stream) { synchronize(order_.mark(stream)); }
+  /// Whether the GPU has reached `mark`.
+  bool query(const Mark& mark);
   int64_t host_synchronizations() const { return host_synchronizations_; }
 
   /// Lets go of what the callbacks captured, which a surviving tensor must not keep alive.
@@ -116,6 +129,9 @@ class Process : public std::enable_shared_from_this<Process> {
   uint64_t seed_;
   Callbacks callbacks_;
   std::atomic<int64_t> host_synchronizations_ = 0;
+  Order order_;
+  Races races_{order_};
+  HostWatch host_watch_{races_};
 
   std::mutex enumeration_mutex_;
   std::atomic<bool> enumerated_ = false;  ///< Once set, the two below no longer change.
@@ -142,9 +158,9 @@ Context& visible_context(c10::DeviceIndex index = -1);
 /// Gives the calling thread a fresh binding for a scope.
 class ScopedBinding {
  public:
-  explicit ScopedBinding(Process& process, c10::DeviceIndex device = 0);
-  explicit ScopedBinding(const Context& context)
-      : ScopedBinding(context.process(), context.device().index()) {}
+  explicit ScopedBinding(Process& process);
+  /// Makes that GPU current. A thread of the same process keeps its streams.
+  explicit ScopedBinding(const Context& context);
   ScopedBinding(const ScopedBinding&) = delete;
   ScopedBinding& operator=(const ScopedBinding&) = delete;
   ~ScopedBinding();

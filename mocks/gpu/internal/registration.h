@@ -15,8 +15,10 @@ bool register_virtual_gpus();
 
 /// The device guard, the hooks and the allocator.
 void register_runtime();
-/// Operators that create, view, resize and copy memory.
+/// Operators that create, view and resize memory.
 void register_storage_kernels(torch::Library& aten);
+/// Copying, within a GPU, between two, and to and from the host.
+void register_copy_kernel(torch::Library& aten);
 /// Operators, and forms of operators, that LibTorch calls only for CUDA tensors.
 void register_cuda_only_kernels(torch::Library& aten);
 /// The CPU kernel of every operator that has no CUDA kernel by now.

@@ -8,6 +8,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include "lockstep/mocks/gpu/internal/futures.h"
 #include "lockstep/mocks/gpu/internal/generator.h"
 #include "lockstep/mocks/gpu/internal/memory.h"
 #include "lockstep/mocks/gpu/internal/process.h"
@@ -31,10 +32,23 @@ c10::Device resolved(c10::Device device) {
 void synchronize(c10::DeviceIndex index) {
   Context& context = visible_context(index);
   context.touch();
-  context.process().count_host_synchronization();
+  Process& process = context.process();
+  process.synchronize(process.order().mark_device(context.device().index()));
 }
 
-/// Kernels finish before they return, so streams are only names and every event has happened.
+Process& owner_of(const c10::Stream& stream) {
+  return visible_context(stream.device_index()).process();
+}
+
+Stream& state_of(const c10::Stream& stream) {
+  return owner_of(stream).order().stream(stream.device_index(), stream.id());
+}
+
+struct Event {
+  std::shared_ptr<Process> process;
+  Mark mark;
+};
+
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::kCUDA; }
@@ -58,6 +72,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
     constexpr int kPoolSize = 32;
+    if (Process* process = this_thread().process) process->races().note_all_places();
     uint8_t& id = this_thread().last_pool_stream;
     id = id % kPoolSize + 1;
     return c10::Stream(c10::Stream::UNSAFE, resolved(device), id);
@@ -70,25 +85,46 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     this_thread().streams[previous.device_index()] = static_cast<uint8_t>(stream.id());
     return previous;
   }
-  bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
+  bool queryStream(const c10::Stream& stream) const override {
+    return owner_of(stream).query(owner_of(stream).order().mark(state_of(stream)));
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    record_stream(data, stream);
+  }
 
-  void record(void** /*event*/, const c10::Stream& stream, c10::DeviceIndex index,
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
               c10::EventFlag /*flag*/) const override {
     TORCH_CHECK(index == -1 || index == stream.device_index(), "An event of cuda:", int{index},
                 " cannot be recorded on a stream of ", stream.device(), ".");
+    Process& process = owner_of(stream);
+    const Mark* given = mark_to_record();
+    destroyEvent(*event, index);
+    *event = new Event{process.shared_from_this(),
+                       given != nullptr ? *given : process.order().mark(state_of(stream))};
   }
-  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-  bool queryEvent(void* /*event*/) const override { return true; }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    const auto& [process, mark] = *static_cast<Event*>(event);
+    process->order().wait(process->order().stream(stream.device_index(), stream.id()), mark);
+  }
+  bool queryEvent(void* event) const override {
+    const auto& [process, mark] = *static_cast<Event*>(event);
+    return process->query(mark);
+  }
   double elapsedTime(void* /*start*/, void* /*end*/, c10::DeviceIndex /*index*/) const override {
     return 0;
   }
 
   void synchronizeDevice(c10::DeviceIndex index) const override { synchronize(index); }
   void synchronizeStream(const c10::Stream& stream) const override {
-    synchronize(stream.device_index());
+    visible_context(stream.device_index()).touch();
+    owner_of(stream).synchronize(state_of(stream));
   }
-  void synchronizeEvent(void* /*event*/) const override {
-    visible_context().process().count_host_synchronization();
+  void synchronizeEvent(void* event) const override {
+    const auto& [process, mark] = *static_cast<Event*>(event);
+    process->synchronize(mark);
   }
 };
 
@@ -149,6 +185,7 @@ bool register_virtual_gpus() {
     static auto* const aten = new torch::Library(torch::Library::IMPL, "aten",
                                                  c10::DispatchKey::CUDA, __FILE__, __LINE__);
     register_storage_kernels(*aten);
+    register_copy_kernel(*aten);
     register_cuda_only_kernels(*aten);
     register_cpu_fallback(*aten);
     return true;

@@ -1,4 +1,4 @@
-// Operators that create, view, resize and copy the memory of virtual GPUs.
+// Operators that create, view and resize the memory of virtual GPUs.
 
 #include <optional>
 #include <utility>
@@ -7,9 +7,9 @@
 #include <ATen/NativeFunctions.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/TensorOptions.h>
+#include <c10/util/accumulate.h>
 #include <torch/library.h>
 
-#include "lockstep/mocks/gpu/internal/cpu_call.h"
 #include "lockstep/mocks/gpu/internal/memory.h"
 #include "lockstep/mocks/gpu/internal/process.h"
 #include "lockstep/mocks/gpu/internal/registration.h"
@@ -61,7 +61,9 @@ void regrow(const at::Tensor& self, const Context& context, const Function& grow
 
 const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef size,
                          std::optional<at::MemoryFormat> format) {
-  regrow(self, context_of(self.storage()), [&] { at::native::resize_(self, size, format); });
+  Context& context = context_of(self.storage());
+  if (c10::multiply_integers(size) > self.numel()) context.process().order().hold(unwritten(self));
+  regrow(self, context, [&] { at::native::resize_(self, size, format); });
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature.
 }
 
@@ -81,24 +83,9 @@ at::Tensor& set_empty(at::Tensor& self) {
                      {});
 }
 
-/// The one operator that may cross devices.
-at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
-  if (self.is_same(source)) return self;
-  if (source.is_cuda()) {
-    const Context& context = context_of(source.storage());
-    if (self.is_cuda()) {
-      check_same_process("aten::copy_", context_of(self.storage()), context);
-    } else if (self.numel() > 0 && !(non_blocking && is_pinned(self.storage().data()))) {
-      context.process().count_host_synchronization();
-    }
-  }
-  const CpuCall call("aten::copy_");
-  at::Tensor target = self.is_cuda() ? host_view(self) : self;
-  at::native::copy_(target, source.is_cuda() ? host_view(source) : source);
-  return self;
+void record(at::Tensor& self, c10::Stream stream) {
+  record_stream(self.storage().data_ptr(), stream);
 }
-
-void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
 
 }  // namespace
 
@@ -108,8 +95,7 @@ void register_storage_kernels(torch::Library& aten) {
   aten.impl("resize_", TORCH_FN(resize));
   aten.impl("set_", TORCH_FN(set_empty));
   aten.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
-  aten.impl("copy_", TORCH_FN(copy));
-  aten.impl("record_stream", TORCH_FN(record_stream));
+  aten.impl("record_stream", TORCH_FN(record));
 
   // These read and write only metadata, so LibTorch's own work on any device.
   aten.impl("set_.source_Storage", TORCH_FN(at::native::set_));

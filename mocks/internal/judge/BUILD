@@ -5,6 +5,7 @@ lockstep_library(
     srcs = [
         "group.cc",
         "judge.cc",
+        "launch_order.cc",
         "rendezvous.cc",
     ],
     hdrs = glob(["*.h"]),

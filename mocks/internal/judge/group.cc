@@ -14,11 +14,22 @@ namespace {
 
 std::optional<Mismatch> find_difference(const Requests& requests,
                                         const std::vector<ProcessRecord*>& members) {
+  const Request& first = *requests.front();
+  // The pieces of an all-to-all differ from rank to rank by design, and are checked in pairs.
+  const bool exchanges = first.summary.operation == Operation::kAllToAll;
   for (const auto& request : requests) {
-    const std::string_view difference = disagreement(requests.front()->summary, request->summary);
+    const bool uneven = !first.elements_expected.empty() && !request->elements_expected.empty();
+    const std::string_view difference = disagreement(first.summary, request->summary, !uneven);
     if (!difference.empty()) return Mismatch{.difference = std::string(difference)};
+    if (!exchanges && first.elements_expected != request->elements_expected)
+      return Mismatch{.difference = "list of sizes"};
+    if (!is_transfer(first.summary.operation) &&
+        std::max(first.coalesced, 1) != std::max(request->coalesced, 1)) {
+      return Mismatch{.difference = "coalescing",
+                      .advice = "Coalesce the same collectives on every rank."};
+    }
   }
-  if (requests.front()->summary.operation != Operation::kAllToAll) return std::nullopt;
+  if (!exchanges) return std::nullopt;
   for (const auto& from : requests) {
     for (const auto& to : requests) {
       const int64_t sent = from->elements_sent[to->rank];
@@ -35,6 +46,8 @@ std::optional<Mismatch> find_difference(const Requests& requests,
   }
   return std::nullopt;
 }
+
+bool is_dead(const ProcessRecord& process) { return process.failure || process.killed_by_signal; }
 
 }  // namespace
 
@@ -62,9 +75,39 @@ std::shared_ptr<Group> Group::subgroup(const std::vector<int>& ranks, int rank, 
 }
 
 std::optional<Match> Group::post(const std::shared_ptr<Request>& request) {
-  const Operation operation = request->summary.operation;
-  if (operation == Operation::kSend || operation == Operation::kRecv) return post_transfer(request);
+  const bool on_gpu = rules_ == Rules::kNccl && request->physical_gpu >= 0;
+  if (on_gpu) judge_.launch_order.note_start(*members_[request->rank], request);
+  std::optional<Match> match =
+      is_transfer(request->summary.operation) ? post_transfer(request) : post_collective(request);
+  if (!match || !on_gpu) return match;
+  std::optional<Crossing> crossing = judge_.launch_order.note_match(match->requests, members_);
+  if (!crossing) return match;
+  judge_.blame(std::move(*crossing));
+  return std::nullopt;
+}
 
+Requests Group::connect(const std::shared_ptr<Request>& request) {
+  const int rank = request->rank;
+  const int peer = request->summary.root;
+  const Ends ends = request->between_two ? Ends(std::min(rank, peer), std::max(rank, peer)) : Ends(-1, -1);
+  const auto meeting = connecting_.try_emplace({ends, connections_made_[{ends, rank}]++}).first;
+  meeting->second.push_back(request);
+  const int needed = !request->between_two ? size() : rank == peer ? 1 : 2;
+  if (std::ssize(meeting->second) < needed) return {};
+  return std::move(connecting_.extract(meeting).mapped());
+}
+
+const ProcessRecord* Group::dead_partner(const Request& request) {
+  if (is_transfer(request.summary.operation) && request.summary.root >= 0) {
+    const ProcessRecord* peer = members_[request.summary.root];
+    return is_dead(*peer) ? peer : nullptr;
+  }
+  if (dead_member_ != nullptr) return dead_member_;
+  const auto dead = std::ranges::find_if(members_, [](const auto* each) { return is_dead(*each); });
+  return dead_member_ = dead == members_.end() ? nullptr : *dead;
+}
+
+std::optional<Match> Group::post_collective(const std::shared_ptr<Request>& request) {
   const int64_t sequence = request->summary.sequence = ++posted_[request->rank];
   Collective& collective = collectives_[sequence];
   collective.requests.resize(members_.size());
@@ -75,6 +118,7 @@ std::optional<Match> Group::post(const std::shared_ptr<Request>& request) {
   collectives_.erase(sequence);
   if (!can_pair(match.requests)) return std::nullopt;
   note_call_sites(match.requests);
+  note_passes(match.requests);
   if (rules_ == Rules::kNccl &&
       !std::ranges::equal(match.requests, distinct_gpus_, {}, &Request::physical_gpu)) {
     match.error = find_shared_gpu(match.requests);
@@ -92,7 +136,7 @@ std::optional<Match> Group::post_transfer(const std::shared_ptr<Request>& reques
     const Request& recv = sends ? *other : *request;
     return other->summary.operation != request->summary.operation &&
            (recv.summary.root < 0 || recv.summary.root == send.rank) &&
-           (rules_ == Rules::kNccl || recv.tag == send.tag);
+           (rules_ == Rules::kNccl ? recv.between_two == send.between_two : recv.tag == send.tag);
   });
   if (partner == queue.end()) {
     queue.push_back(request);
@@ -108,7 +152,9 @@ bool Group::can_pair(const Requests& requests) {
   const bool first_cut_off = members_[requests.front()->rank]->cut_off;
   for (const auto& request : requests) {
     const ProcessRecord& member = *members_[request->rank];
-    if (member.killed || member.failure || member.cut_off != first_cut_off) return false;
+    // An exception does not take back what the process has queued on its GPU.
+    const bool has_left = member.killed || (member.failure && rules_ == Rules::kGloo);
+    if (has_left || member.cut_off != first_cut_off) return false;
   }
   std::optional<Mismatch> mismatch = find_difference(requests, members_);
   if (!mismatch) return true;
@@ -156,12 +202,34 @@ void Group::note_call_sites(const Requests& requests) {
   if (other == requests.end()) return;
   const std::string here = describe_site(first.site);
   const std::string there = describe_site((*other)->summary.site);
-  if (!noted_call_sites_.insert(here + there).second) return;
-  const Warning warning{
-      "call_sites_differ",
+  warn_once({"call_sites_differ",
       fmt::format("{} paired rank {} at {} with rank {} at {}. Check that they are meant to meet.",
                   describe_call(first), members_.front()->rank(), here,
-                  members_[(*other)->rank]->rank(), there)};
+                  members_[(*other)->rank]->rank(), there)}, here + there);
+}
+
+// A rank with no data may stand in for its backward pass on purpose, so this too is a finding.
+void Group::note_passes(const Requests& requests) {
+  const auto in_backward = [](const auto& request) { return request->summary.in_backward; };
+  const auto inside = std::ranges::find_if(requests, in_backward);
+  if (inside == requests.end() || !(*inside)->summary.purpose.empty()) return;
+  const auto outside = std::ranges::find_if_not(requests, in_backward);
+  if (outside == requests.end()) return;
+  const auto place = [](const Request& request) {
+    const std::string site = describe_site(request.summary);
+    return site.empty() ? site : " at " + site;
+  };
+  warn_once({"passes_differ",
+             fmt::format("{} paired the backward pass of rank {}{} with a call that rank {} made outside one{}. "
+                         "A rank whose loss does not depend on a collective's result skips it in backward, and its next collective takes the place. "
+                         "Let the result reach the loss on every rank, if only times zero.",
+                         describe_call((*inside)->summary), members_[(*inside)->rank]->rank(), place(**inside),
+                         members_[(*outside)->rank]->rank(), place(**outside))},
+            "passes" + place(**inside) + place(**outside));
+}
+
+void Group::warn_once(const Warning& warning, const std::string& key) {
+  if (!warned_of_.insert(key).second) return;
   for (ProcessRecord* member : members_) member->warnings.push_back(warning);
 }
 

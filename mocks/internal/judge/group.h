@@ -7,23 +7,12 @@
 #include <memory>
 #include <vector>
 
+#include "lockstep/mocks/internal/judge/request.h"
 #include "lockstep/mocks/report/internal/process_record.h"
 
 namespace lockstep::test::internal {
 
 class Judge;
-
-/// One member's call, without its tensors.
-struct Request {
-  CallSummary summary;
-  int rank = 0;  ///< In the group.
-  int tag = 0;
-  int physical_gpu = -1;
-  std::vector<int64_t> elements_sent;  ///< By rank, in an all-to-all.
-  std::vector<int64_t> elements_expected;
-};
-
-using Requests = std::vector<std::shared_ptr<Request>>;
 
 /// Calls that have met and agree.
 struct Match {
@@ -43,6 +32,11 @@ class Group {
   /// Gives the request its sequence number, and returns whatever it was the last to join.
   std::optional<Match> post(const std::shared_ptr<Request>& request);
 
+  /// For a call that is the first on its communicator. Returns all such calls once it is the last.
+  Requests connect(const std::shared_ptr<Request>& request);
+  /// A process that the call needs and that has died, or null.
+  const ProcessRecord* dead_partner(const Request& request);
+
   /// For the member that has `rank` in the subgroup. Each one's nth such call gives the same group.
   std::shared_ptr<Group> subgroup(const std::vector<int>& ranks, int rank, Rules rules);
 
@@ -56,11 +50,14 @@ class Group {
     std::map<int, size_t> taken;  ///< By rank.
   };
 
+  std::optional<Match> post_collective(const std::shared_ptr<Request>& request);
   std::optional<Match> post_transfer(const std::shared_ptr<Request>& request);
   /// Whether the calls can meet and agree. If not, they stay pending for ever.
   bool can_pair(const Requests& requests);
   std::exception_ptr find_shared_gpu(const Requests& requests) const;
   void note_call_sites(const Requests& requests);
+  void note_passes(const Requests& requests);
+  void warn_once(const Warning& warning, const std::string& key);
 
   Judge& judge_;
   const int id_;
@@ -72,7 +69,12 @@ class Group {
   std::map<int, std::deque<std::shared_ptr<Request>>> transfers_;
   /// The GPU of each rank when they were last found to be distinct.
   std::vector<int> distinct_gpus_;
-  std::set<std::string> noted_call_sites_;
+  std::set<std::string> warned_of_;
+  /// The two ranks that a communicator is between, or -1 twice for the whole group's.
+  using Ends = std::pair<int, int>;
+  std::map<std::pair<Ends, int>, int> connections_made_;  ///< By rank.
+  std::map<std::pair<Ends, int>, Requests> connecting_;   ///< By how many were made before.
+  const ProcessRecord* dead_member_ = nullptr;
   std::map<std::vector<int>, Subgroups> subgroups_;
 };
 

@@ -7,11 +7,15 @@
 namespace lockstep::test::internal {
 
 void Judge::blame(const ProcessRecord& failed) {
-  if (first_failure_ == nullptr && !mismatch_) first_failure_ = &failed;
+  if (first_failure_ == nullptr && !has_conflict()) first_failure_ = &failed;
 }
 
 void Judge::blame(Mismatch mismatch) {
-  if (first_failure_ == nullptr && !mismatch_) mismatch_ = std::move(mismatch);
+  if (first_failure_ == nullptr && !has_conflict()) mismatch_ = std::move(mismatch);
+}
+
+void Judge::blame(Crossing crossing) {
+  if (first_failure_ == nullptr && !has_conflict()) crossing_ = std::move(crossing);
 }
 
 Failure Judge::verdict(const Records& ranks, bool timed_out) const {
@@ -19,6 +23,7 @@ Failure Judge::verdict(const Records& ranks, bool timed_out) const {
   if (checks.divergence()) return {Outcome::kDiverged, "diverged: " + *checks.divergence()};
   if (first_failure_ != nullptr) return diagnose_failure(ranks, *first_failure_);
   if (mismatch_) return diagnose_mismatch(ranks, *mismatch_);
+  if (crossing_) return diagnose_crossing(*crossing_);
   if (const auto problem = rendezvous.diagnose()) {
     return {Outcome::kMisconfigured, "misconfigured: " + *problem};
   }

@@ -4,6 +4,7 @@
 
 #include "lockstep/mocks/internal/checks/checks.h"
 #include "lockstep/mocks/internal/judge/group.h"
+#include "lockstep/mocks/internal/judge/launch_order.h"
 #include "lockstep/mocks/internal/judge/rendezvous.h"
 #include "lockstep/mocks/report/internal/diagnosis.h"
 
@@ -17,28 +18,32 @@ class Judge {
   Judge& operator=(const Judge&) = delete;
 
   std::shared_ptr<Group> make_group(Rules rules, std::vector<ProcessRecord*> members) {
-    return std::make_shared<Group>(*this, groups_made_++, rules, std::move(members));
+    return groups_.emplace_back(std::make_shared<Group>(*this, groups_made(), rules, std::move(members)));
   }
-  int groups_made() const { return groups_made_; }
+  int groups_made() const { return static_cast<int>(groups_.size()); }
 
   /// Whatever is blamed first is the root cause.
   void blame(const ProcessRecord& failed);
   void blame(Mismatch mismatch);
+  void blame(Crossing crossing);
   /// For a failure that the job has handled.
   void withdraw_blame() { first_failure_ = nullptr; }
   const ProcessRecord* first_failure() const { return first_failure_; }
-  bool has_mismatch() const { return mismatch_.has_value(); }
+  /// Whether some calls can never meet, whatever else happens.
+  bool has_conflict() const { return mismatch_ || crossing_; }
 
   /// On a job in which none of `ranks` can go on.
   Failure verdict(const Records& ranks, bool timed_out) const;
 
   Rendezvous rendezvous;
+  LaunchOrder launch_order;
   Checks checks;
 
  private:
-  int groups_made_ = 0;
+  std::vector<std::shared_ptr<Group>> groups_;
   const ProcessRecord* first_failure_ = nullptr;
   std::optional<Mismatch> mismatch_;
+  std::optional<Crossing> crossing_;
 };
 
 }  // namespace lockstep::test::internal

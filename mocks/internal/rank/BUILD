@@ -12,15 +12,20 @@ lockstep_library(
 lockstep_library(
     name = "calls",
     srcs = [
+        "arithmetic.cc",
         "call.cc",
+        "layout.cc",
         "rules.cc",
     ],
     hdrs = [
+        "arithmetic.h",
         "call.h",
+        "layout.h",
         "rules.h",
     ],
     deps = [
         "//mocks/gpu",
+        "//mocks/gpu/internal:state",
         "//mocks/report:records",
     ],
 )
@@ -30,6 +35,8 @@ lockstep_library(
     srcs = [
         "caller.cc",
         "capacity.cc",
+        "order_findings.cc",
+        "queued_work.cc",
         "rank.cc",
         "recorder.cc",
         "recording_backend.cc",
@@ -37,6 +44,9 @@ lockstep_library(
     hdrs = [
         "caller.h",
         "capacity.h",
+        "order_findings.h",
+        "posted_call.h",
+        "queued_work.h",
         "rank.h",
         "rank_files.h",
         "rank_host.h",
@@ -46,6 +56,7 @@ lockstep_library(
     deps = [
         ":assertions",
         ":calls",
+        "//mocks/gpu/internal:backend",
         "//mocks/internal/checks:probe",
         "//mocks/internal/judge",
     ],

@@ -47,7 +47,7 @@ std::optional<std::string> describe_frame(const unwind::Frame& frame, const std:
   return without_line(name == "??" ? std::filesystem::path(binary).filename().string() : name);
 }
 
-std::string describe_stack(const std::vector<void*>& stack) {
+std::string look_up(const std::vector<void*>& stack) {
   std::vector<void*> addresses;
   std::vector<std::string> binaries;
   for (void* address : stack) {
@@ -67,13 +67,14 @@ std::string describe_stack(const std::vector<void*>& stack) {
 
 }  // namespace
 
-std::string describe_caller() {
+std::string describe_caller() { return describe_stack(unwind::unwind()); }
+
+std::string describe_stack(const std::vector<void*>& stack) {
   static std::mutex mutex;
   static std::map<std::vector<void*>, std::string> known;
-  const std::vector<void*> stack = unwind::unwind();
   const std::scoped_lock lock(mutex);
   const auto [entry, is_new] = known.try_emplace(stack);
-  if (is_new) entry->second = describe_stack(stack);
+  if (is_new) entry->second = look_up(stack);
   return entry->second;
 }
 

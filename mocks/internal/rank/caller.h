@@ -2,11 +2,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace lockstep::test::internal {
 
 /// "train.cc:41". Where the program has no line information, the function and how to get its line.
 /// Empty if the stack cannot be read. Any thread may call it, and each place is looked up once.
 std::string describe_caller();
+
+/// The same for a stack that was taken earlier.
+std::string describe_stack(const std::vector<void*>& stack);
 
 }  // namespace lockstep::test::internal

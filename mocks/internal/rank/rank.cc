@@ -5,6 +5,8 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/internal/child_process.h"
+#include "lockstep/mocks/gpu/internal/process.h"
+#include "lockstep/mocks/internal/rank/order_findings.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -30,12 +32,35 @@ Rank::Rank(RankSetup given, std::shared_ptr<GpuNode> node)
               .visible_devices =
                   [] { return lockstep::internal::current_variable("CUDA_VISIBLE_DEVICES"); },
               .seed = setup.gpu_seed,
-              .on_first_touch = [this](int gpu) { note_first_touch(gpu); }})) {
+              .on_first_touch = [this](int gpu) { note_first_touch(gpu); }})),
+      gpu_state_(&gpu_internal::state_of(*gpus_)) {
+  // Enough for a small test, and a loop shows its race again. Ranks mostly run the same code.
+  constexpr int kRanksWithPlaces = 8;
+  constexpr int kFirstAccesses = 256;
+  if (setup.index < kRanksWithPlaces) gpu_state_->races().note_places_of_next(kFirstAccesses);
   if (!setup.checks) return;
   probe = std::make_unique<Probe>(
       Probe::Outlets{.observe = [this](const Observation& observation) { observe(observation); },
                      .warn = [this](const Warning& warning) { record.warnings.push_back(warning); },
                      .gpu_bytes = [this] { return gpus_->allocated_bytes(); }});
+}
+
+Rank::~Rank() {
+  gpu_state_->order().abandon();
+  gpu_state_->host_watch().pause(true);
+}
+
+void Rank::note_races() {
+  const auto races = gpu_state_->races().take_new();
+  if (setup.checks) warn_of_races(races, record.warnings);
+}
+
+void Rank::finish_calls() {
+  const auto pending = gpu_state_->order().never_awaited();
+  if (setup.checks && !pending.empty() && !record.killed)
+    record.warnings.push_back(describe_pending(pending));
+  gpu_state_->order().drain();
+  gpu_state_->host_watch().update();
 }
 
 void Rank::enter(Host& host, const std::function<void()>& body) {

@@ -29,13 +29,19 @@ class Rank {
   Rank(RankSetup given, std::shared_ptr<GpuNode> node);
   Rank(const Rank&) = delete;
   Rank& operator=(const Rank&) = delete;
-  virtual ~Rank() = default;
+  virtual ~Rank();
 
   /// Calls `body` with this as the calling thread's rank, with its GPUs and `host`.
   void enter(Host& host, const std::function<void()>& body);
   /// While the result lives, failed assertions go to report().
   std::shared_ptr<void> intercept_assertions(bool of_all_threads);
   GpuProcess& gpus() const { return *gpus_; }
+  /// The order of its work, and what is known of its accesses.
+  gpu_internal::Process& gpu_state() const { return *gpu_state_; }
+  /// Moves the races that have been found into the record.
+  void note_races();
+  /// For when the program ends: warns of calls that it never waited for, and sees all calls done.
+  void finish_calls();
   /// What std::cout needs to write to the record.
   std::streambuf* output() { return &output_; }
 
@@ -56,6 +62,7 @@ class Rank {
   const RankSetup setup;
   ProcessRecord record;
   std::unique_ptr<Probe> probe;  ///< Null if the checks are off.
+  int64_t calls_started = 0;
   /// Says what is about to touch a GPU, for the record of first touches.
   std::string_view activity;
   /// If there are any, it dies in its next checkpoint, once it has called them.
@@ -75,6 +82,7 @@ class Rank {
   void note_first_touch(int gpu);
 
   std::shared_ptr<GpuProcess> gpus_;
+  gpu_internal::Process* gpu_state_;
   Output output_{record.output};
 };
 

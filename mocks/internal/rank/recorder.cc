@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/internal/digest.h"
+#include "lockstep/mocks/gpu/internal/process.h"
 #include "lockstep/mocks/internal/rank/capacity.h"
 
 namespace lockstep::test::internal {
@@ -19,6 +20,7 @@ void Recorder::on_job_start(const JobFacts& facts) {
   ProcessRecord* record = live_record();
   if (record == nullptr) return;
   record->job = facts;
+  rank_.gpu_state().races().note_places_of_next(0);  // Its steps repeat.
   record->own_gpus.clear();
   for (const int gpu : facts.gpus) {
     // A fake host may claim GPUs that the node lacks.

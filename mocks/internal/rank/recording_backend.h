@@ -1,47 +1,32 @@
 // What the backends of all modes do with a call before it meets its partners: hold it to the rules,
-// and note it in the process's record.
+// note it in the process's record, and give it its place on a stream.
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <optional>
 
-#include "lockstep/mocks/internal/judge/group.h"
+#include "lockstep/mocks/internal/judge/request.h"
+#include "lockstep/mocks/internal/rank/queued_work.h"
 #include "lockstep/mocks/internal/rank/rank.h"
 #include "lockstep/mocks/internal/rank/rules.h"
 
 namespace lockstep::test::internal {
 
-/// The judge cannot see a wait on an unfinished future, so a future is made only of a finished
-/// call.
-class RecordedWork : public c10d::Work {
- public:
-  RecordedWork(int rank, std::vector<at::Tensor> outputs)
-      : c10d::Work(rank), outputs_(std::move(outputs)) {}
-
-  bool isSuccess() const override { return !exception(); }
-  std::vector<at::Tensor> result() override { return outputs_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    wait(kNoTimeout);
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-    future->markCompleted(outputs_);
-    return future;
-  }
-
- private:
-  std::vector<at::Tensor> outputs_;
-};
-
 class RecordingBackend : public CallBackend {
  public:
   using Ptr = c10::intrusive_ptr<RecordingBackend>;
 
-  RecordingBackend(int id, Rules rules, int rank, int size, std::chrono::milliseconds timeout)
-      : CallBackend(rank, size), id_(id), rules_(rules), timeout_(timeout) {}
+  RecordingBackend(int id, Rules rules, int rank, int size, std::chrono::milliseconds timeout);
 
   const std::string getBackendName() const override {
     return rules_ == Rules::kNccl ? "nccl" : "gloo";
   }
   void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = timeout; }
+
+  bool supportsCoalescing() const override { return rules_ == Rules::kNccl; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
 
   /// This rank's backend onto a subgroup in which it has `rank`.
   virtual Ptr subgroup(const std::vector<int>& ranks, int rank, Rules rules) = 0;
@@ -51,20 +36,40 @@ class RecordingBackend : public CallBackend {
   std::chrono::milliseconds timeout() const { return timeout_; }
 
  protected:
-  /// Fills in the request. Throws for a call that the real backend would refuse.
-  void describe(const Call& call, Rank& process, Request& request);
-  std::chrono::milliseconds timeout_of(const Call& call) const {
-    return call.timeout == c10d::kUnsetTimeout ? timeout_ : call.timeout;
-  }
+  struct Described {
+    Call call;
+    Request request;
+  };
 
  private:
+  /// The rank that is calling. Throws if it may not.
+  virtual Rank& caller() = 0;
+  /// Tells the judge of calls that start together. Tensors on virtual GPUs come as CPU aliases.
+  virtual PostedCalls post(std::span<Described> calls, std::chrono::milliseconds timeout) = 0;
+
+  WorkPtr start(std::span<Call> calls) final;
+  /// Throws for a call that the real backend would refuse.
+  Request describe(const Call& call, Rank& process);
   /// The device on which a call runs. For a barrier, NCCL may have to guess.
   at::Device device_of(const Call& call, const Rank& process) const;
 
+  WorkPtr launch(std::span<Described> calls, Rank& process);
+  gpu_internal::Stream& choose_stream(std::span<Described> calls, gpu_internal::Process& gpus);
+  QueuedWork::Waits how_to_wait(const CallSummary& call) const;
+  bool is_worth_watching(const CallSummary& call);
+
   const int id_;
   const Rules rules_;
+  const bool blocking_wait_;
   std::chrono::milliseconds timeout_;
   std::optional<at::Device> last_gpu_;
+  /// Between startCoalescing and endCoalescing.
+  std::optional<std::vector<Described>> batch_;
+  /// The stream of each NCCL communicator, by GPU and peer. The peer is -1 for the whole group's.
+  std::map<std::pair<int, int>, gpu_internal::Stream*> communicators_;
+  /// The collectives that a barrier of Gloo's waits for.
+  gpu_internal::Mark under_way_;
+  std::pair<const char*, bool> last_file_{nullptr, false};  ///< And whether it is Lockstep's.
 };
 
 }  // namespace lockstep::test::internal

@@ -4,76 +4,68 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "lockstep/framework/host/internal/network.h"
-#include "lockstep/mocks/process/internal/real_call.h"
 
 namespace lockstep::test::internal {
-namespace {
 
-using Tensors = CallBackend::Tensors;
-
-/// A call from its posting to its end. It holds no virtual GPU's memory, only CPU aliases.
-struct PostedCall {
-  void wait(std::chrono::milliseconds timeout = kNoTimeout) {
-    if (!released) process.ask(message::Wait{id, timeout});
-    try {
-      if (real && !error) real->wait();
-    } catch (const std::exception&) {
-      error = std::current_exception();
-      process.ask(message::LostConnection());
-    }
-    real.reset();
-    process.set_unfinished(id, nullptr);
-    if (error) std::rethrow_exception(error);
-  }
-
-  SupervisedProcess& process;
-  int64_t id = 0;
-  std::atomic<bool> released = false;  ///< Once set, the fields below are the waiter's.
-  std::optional<RealCall> real;
-  std::exception_ptr error;
-  int source = -1;
-};
-
-class GatedWork final : public RecordedWork {
+/// It holds no virtual GPU's memory, only CPU aliases.
+class GatedCall final : public PostedCall {
  public:
-  GatedWork(int rank, std::shared_ptr<PostedCall> posted, Tensors outputs)
-      : RecordedWork(rank, std::move(outputs)), posted_(std::move(posted)) {}
+  GatedCall(SupervisedProcess& process, const Request& request, Rules rules)
+      : PostedCall(request.summary, rules), process_(process), request_id_(request.id) {}
 
-  bool wait(std::chrono::milliseconds timeout) override {
-    posted_->wait(timeout);
-    return true;
+  /// `when_ready` runs on the thread that reads answers. Those come in one order on all ranks.
+  static void post(const std::shared_ptr<GatedCall>& call, const message::Post& message,
+                   std::function<void(GatedCall&)> when_ready) {
+    call->process_.tell(message, [call, start = std::move(when_ready)](const auto& answer) {
+      call->source_ = unpack<int>(answer.reply);
+      call->attempt(/*by_gloo=*/false, [&] {
+        if (answer.error) answer.error->rethrow();
+      });
+      if (start && !call->error_) call->attempt(/*by_gloo=*/true, [&] { start(*call); });
+      call->released_ = true;
+    });
   }
-  bool isCompleted() override {
-    if (!posted_->released) posted_->process.ask(message::Poll{posted_->id});
-    return posted_->released && (posted_->error || wait(kNoTimeout));
+
+  bool settled() const override { return released_ && !real && (!error_ || thrown_); }
+  void wait(const Waiting& how) override {
+    if (!released_) process_.ask(message::Wait{request_id_, how});
+    if (!released_ || (how.only_to_connect && !error_)) return;
+    finish();
+    thrown_ = true;
+    if (error_) std::rethrow_exception(error_);
   }
-  std::exception_ptr exception() const override {
-    return posted_->released ? posted_->error : nullptr;
+  void poll() override {
+    if (!released_) process_.ask(message::Poll{request_id_});
+    if (released_) finish();
   }
-  int sourceRank() const override { return posted_->source; }
+  std::exception_ptr error() const override { return released_ ? error_ : nullptr; }
+  int source() const override { return source_; }
+
+  std::optional<RealCall> real;  ///< While it is under way.
 
  private:
-  std::shared_ptr<PostedCall> posted_;
+  void attempt(bool by_gloo, const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      error_ = std::current_exception();
+      lost_connection_ = by_gloo;
+    }
+  }
+  void finish() {
+    if (real && !error_) attempt(/*by_gloo=*/true, [&] { real->wait(); });
+    real.reset();
+    if (std::exchange(lost_connection_, false)) process_.ask(message::LostConnection());
+  }
+
+  SupervisedProcess& process_;
+  int64_t request_id_;
+  std::atomic<bool> released_ = false;  ///< Once set, the fields are the waiter's.
+  std::exception_ptr error_;
+  bool lost_connection_ = false;
+  bool thrown_ = false;
+  int source_ = -1;
 };
-
-// Answers come in the same order on every rank, so the real calls do too.
-void post(const std::shared_ptr<PostedCall>& posted, const message::Post& message,
-          std::function<void()> when_paired) {
-  posted->id = posted->process.tell(
-      message, [posted, start = std::move(when_paired)](const message::Answer& answer) {
-        try {
-          posted->source = unpack<int>(answer.reply);
-          if (answer.error) answer.error->rethrow();
-          if (start) start();
-        } catch (const std::exception&) {
-          posted->error = std::current_exception();
-        }
-        posted->released = true;
-      });
-  posted->process.set_unfinished(posted->id, [posted] { posted->wait(); });
-}
-
-}  // namespace
 
 void GatedBackend::connect(const c10::intrusive_ptr<c10d::Store>& store) {
   store_ = store;
@@ -86,6 +78,7 @@ void GatedBackend::connect(const c10::intrusive_ptr<c10d::Store>& store) {
        .timeout = kRealTimeout,
        .loopback_only = true});
   process_.record.output.resize(printed);  // Gloo's greeting is not the program's output.
+  as_nccl_ = std::make_shared<NcclOverGloo>(real_);
   process_.ask(message::Connected{id()});
 }
 
@@ -93,41 +86,50 @@ RecordingBackend::Ptr GatedBackend::subgroup(const std::vector<int>& ranks, int 
   const int group = process_.ask(message::NewGroup{id(), ranks, rank, rules});
   const int size = ranks.empty() ? size_ : static_cast<int>(ranks.size());
   // Connecting waits for the other members unseen, so they first meet where the judge sees it.
-  const auto posted = std::make_shared<PostedCall>(process_);
-  const CallSummary barrier{.group = group, .purpose = "new_group", .step = process_.record.step};
-  post(posted, {{barrier, rank}, timeout()}, nullptr);
-  posted->wait();
+  const Request barrier{
+      .summary = {.group = group, .purpose = "new_group", .step = process_.record.step},
+      .rank = rank,
+      .id = process_.calls_started++};
+  const auto posted = std::make_shared<GatedCall>(process_, barrier, rules);
+  GatedCall::post(posted, {barrier, timeout()}, nullptr);
+  posted->wait({});
   auto backend = c10::make_intrusive<GatedBackend>(process_, group, rules, rank, size, timeout());
   backend->connect(store_);
   return backend;
 }
 
-CallBackend::WorkPtr GatedBackend::start(Call call) {
-  message::Post posting{.timeout = timeout_of(call)};
-  describe(call, process_, posting.request);
-  const auto posted = std::make_shared<PostedCall>(process_);
-  auto work = c10::make_intrusive<GatedWork>(rank_, posted, call.outputs);
+PostedCalls GatedBackend::post(std::span<Described> calls, std::chrono::milliseconds timeout) {
+  std::vector<std::shared_ptr<GatedCall>> posted;
+  for (auto& [call, request] : calls) {
+    posted.push_back(std::make_shared<GatedCall>(process_, request, rules()));
+    GatedCall::post(posted.back(), {request, timeout},
+                    uses_real_nccl() ? nullptr : on_gloo(std::move(call)));
+  }
+  if (uses_real_nccl()) queue_on_nccl(calls, posted);
+  return {posted.begin(), posted.end()};
+}
 
-  if (process_.mode() == RunMode::kProcess) {
-    for (Tensors* side : {&call.inputs, &call.outputs}) {
-      for (at::Tensor& tensor : *side) tensor = cpu_alias(tensor);
-    }
-  }
-  const bool as_nccl = rules() == Rules::kNccl && !uses_real_nccl();
-  if (uses_real_nccl()) {
-    // A kernel must be queued now, in its place on the caller's stream.
-    post(posted, posting, nullptr);
-    posted->real.emplace(*real_, std::move(call), as_nccl);
-  } else {
-    post(posted, posting,
-         [real = real_, posted, call = std::move(call), as_nccl,
-          state = at::ThreadLocalState()]() mutable {
-           const at::ThreadLocalStateGuard as_the_caller(state);
-           if (call.operation == Operation::kRecv) call.root = posted->source;
-           posted->real.emplace(*real, std::move(call), as_nccl);
-         });
-  }
-  return work;
+std::function<void(GatedCall&)> GatedBackend::on_gloo(Call call) const {
+  return [real = real_, as_nccl = rules() == Rules::kNccl ? as_nccl_ : nullptr,
+          call = std::move(call), state = at::ThreadLocalState()](GatedCall& posted) mutable {
+    const at::ThreadLocalStateGuard as_the_caller(state);
+    if (call.operation == Operation::kRecv) call.root = posted.source();
+    // The next call on the stream may need these values, and the host need not wait in between.
+    if (as_nccl) return as_nccl->run(std::move(call));
+    posted.real.emplace(*real, std::move(call));
+  };
+}
+
+// A kernel must be queued now, in its place on the caller's stream.
+void GatedBackend::queue_on_nccl(std::span<Described> calls,
+                                 std::span<const std::shared_ptr<GatedCall>> posted) {
+  const bool together = calls.front().call.is_coalesced;
+  if (together) real_->startCoalescing();
+  for (size_t i = 0; i < calls.size(); ++i)
+    posted[i]->real.emplace(*real_, std::move(calls[i].call));
+  if (!together) return;
+  const WorkPtr closing = real_->endCoalescing();
+  for (const auto& each : posted) each->real->end_with(closing);
 }
 
 }  // namespace lockstep::test::internal

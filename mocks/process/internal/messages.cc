@@ -19,6 +19,7 @@ auto own_fields(ProcessRecord& record) {
 }  // namespace
 
 std::string take_record_update(Rank& rank) {
+  rank.note_races();
   ProcessRecord& record = rank.record;
   record.peak_gpu_bytes = std::max(record.peak_gpu_bytes, rank.gpus().peak_bytes());
   Weights weights;

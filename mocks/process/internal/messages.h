@@ -6,6 +6,7 @@
 
 #include "lockstep/framework/host/internal/thrown.h"
 #include "lockstep/mocks/internal/judge/group.h"
+#include "lockstep/mocks/internal/rank/posted_call.h"
 #include "lockstep/mocks/internal/rank/rank.h"
 #include "lockstep/mocks/process/internal/fork.h"
 
@@ -47,8 +48,8 @@ struct NewGroup { using Reply = int; int parent; std::vector<int> ranks; int ran
 struct Connected { using Reply = void; int group; };
 /// Answered, with a recv's source, once the call has met its partners and may be made for real.
 struct Post { using Reply = int; Request request; std::chrono::milliseconds timeout; };
-/// `call` is the id of a Post.
-struct Wait { using Reply = void; int64_t call; std::chrono::milliseconds timeout; };
+/// `call` is the id of a posted request.
+struct Wait { using Reply = void; int64_t call; Waiting how; };
 /// Lets time pass for a process that polls.
 struct Poll { using Reply = void; int64_t call; };
 /// Never answered if a rank's death has broken the connection: that is the cause.

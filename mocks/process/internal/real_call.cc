@@ -4,19 +4,13 @@
 
 #include <ATen/ATen.h>
 
-#include "lockstep/mocks/gpu/virtual_gpus.h"
+#include "lockstep/mocks/gpu/internal/host_watch.h"
 
 namespace lockstep::test::internal {
 namespace {
 
-using Op = c10d::ReduceOp::RedOpType;
 using Tensors = CallBackend::Tensors;
 using TensorLists = CallBackend::TensorLists;
-
-bool is_in_place(const Call& call) {
-  return call.operation == Operation::kBroadcast || call.operation == Operation::kAllReduce ||
-         call.operation == Operation::kReduce;
-}
 
 TensorLists list_unless_empty(const Tensors& tensors) {
   return tensors.empty() ? TensorLists() : TensorLists{tensors};
@@ -24,15 +18,15 @@ TensorLists list_unless_empty(const Tensors& tensors) {
 
 }  // namespace
 
-RealCall::RealCall(c10d::Backend& backend, Call call, bool as_nccl) {
+RealCall::RealCall(c10d::Backend& backend, Call call) {
   const at::NoGradGuard no_grad;
-  make_contiguous(call);
-  if (as_nccl) imitate_nccl(call, backend);
+  if (backend.getBackendName() == "gloo") make_contiguous(call);
   work_ = start(backend, call);
 }
 
 void RealCall::wait() {
   work_->wait();
+  const gpu_internal::Unwatched unwatched;
   const at::NoGradGuard no_grad;
   for (const auto& step : afterwards_ | std::views::reverse) step();
 }
@@ -46,34 +40,16 @@ void RealCall::make_contiguous(Call& call) {
   }
 }
 
-void RealCall::imitate_nccl(Call& call, const c10d::Backend& backend) {
-  call.tag = 0;
-  if (!call.reduces()) return;
-  at::Tensor& output = call.outputs.front();
-  if (call.operation == Operation::kReduce && call.root != backend.getRank()) {
-    output = output.clone();  // Gloo would use it as scratch space.
-  }
-  if (call.reduce_operator == Op::PREMUL_SUM) {
-    const auto& given =
-        static_cast<const c10d::NCCLPreMulSumSupplement&>(*call.reduce_operator.supplement_);
-    const double factor = given.tensor_factor.defined()
-                              ? cpu_alias(given.tensor_factor).item<double>()
-                              : given.double_factor;
-    for (at::Tensor& input : call.inputs) input = input * factor;
-    if (is_in_place(call)) output.copy_(call.inputs.front());
-    call.reduce_operator = Op::SUM;
-  } else if (call.reduce_operator == Op::AVG && at::isIntegralType(output.scalar_type(), false)) {
-    afterwards_.emplace_back([output, size = backend.getSize()] { output.div_(size, "trunc"); });
-    call.reduce_operator = Op::SUM;
-  }
-}
-
 CallBackend::WorkPtr RealCall::start(c10d::Backend& backend, Call& call) {
   Tensors& inputs = call.inputs;
   Tensors& outputs = call.outputs;
-  if (call.flat) {
-    inputs.front() = inputs.front().view(-1);
-    outputs.front() = outputs.front().view(-1);
+  // The calls agree in their numbers of elements, and Gloo asks for equal shapes as well.
+  if (!call.whole().empty()) {
+    for (Tensors* side : {&inputs, &outputs}) {
+      for (at::Tensor& tensor : *side) {
+        if (tensor.is_contiguous()) tensor = tensor.view(-1);
+      }
+    }
   }
   TensorLists input_lists = list_unless_empty(inputs);
   TensorLists output_lists = list_unless_empty(outputs);

@@ -10,15 +10,16 @@ namespace lockstep::test::internal {
 
 class RealCall {
  public:
-  /// Starts it. With `as_nccl` the backend is Gloo, and what only NCCL has is made of Gloo's parts.
-  RealCall(c10d::Backend& backend, Call call, bool as_nccl);
+  /// Starts it.
+  RealCall(c10d::Backend& backend, Call call);
 
+  /// For a call in a batch, where only the closing Work counts.
+  void end_with(CallBackend::WorkPtr closing) { work_ = std::move(closing); }
   /// Afterwards the results are in the call's outputs.
   void wait();
 
  private:
   void make_contiguous(Call& call);
-  void imitate_nccl(Call& call, const c10d::Backend& backend);
   CallBackend::WorkPtr start(c10d::Backend& backend, Call& call);
   CallBackend::WorkPtr start_all_to_all(c10d::Backend& backend, const Call& call);
 

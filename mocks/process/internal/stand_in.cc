@@ -87,23 +87,20 @@ void StandIn::handle(const message::Connected& message) {
 }
 
 void StandIn::handle(const message::Post& message, int64_t id) {
-  const auto pending = unpaired_[id] = std::make_shared<Pending>(Pending{message.request});
-  pending->deadline = host_.now() + message.timeout;
+  const auto pending = std::make_shared<Pending>(Pending{message.request});
   pending->release = [this, id](const Pending& paired) {
     const auto error = paired.error ? std::optional(Thrown::from(paired.error)) : std::nullopt;
     answer({id, error, pack(paired.source)});
-    unpaired_.erase(id);
   };
-  post_call(process_, *groups_.at(message.request.summary.group), pending);
+  post_call(process_, *groups_.at(message.request.summary.group), pending, message.timeout);
 }
 
 void StandIn::handle(const message::Wait& message) {
-  if (unpaired_.contains(message.call))
-    process_.wait_for(*std::shared_ptr(unpaired_[message.call]), message.timeout);
+  if (const auto pending = process_.unfinished(message.call)) process_.wait_for(*pending, message.how);
 }
 
 void StandIn::handle(const message::Poll& message) {
-  if (unpaired_.contains(message.call)) process_.poll(*std::shared_ptr(unpaired_[message.call]));
+  if (const auto pending = process_.unfinished(message.call)) process_.poll(*pending);
 }
 
 }  // namespace lockstep::test::internal

@@ -65,7 +65,6 @@ class StandIn {
   std::optional<std::string> result_;
   int store_port_ = 0;
   std::map<int, std::shared_ptr<Group>> groups_;
-  std::map<int64_t, std::shared_ptr<Pending>> unpaired_;
 };
 
 }  // namespace lockstep::test::internal

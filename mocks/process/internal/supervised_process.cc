@@ -45,19 +45,6 @@ std::string SupervisedProcess::exchange(const message::Message& question) {
   return std::move(answer.reply);
 }
 
-void SupervisedProcess::set_unfinished(int64_t call, std::function<void()> wait) {
-  const std::scoped_lock lock(mutex_);
-  unfinished_.erase(call);
-  if (wait) unfinished_[call] = std::move(wait);
-}
-
-void SupervisedProcess::drain() {
-  std::unique_lock lock(mutex_);
-  const auto calls = std::exchange(unfinished_, {});
-  lock.unlock();
-  for (const auto& [id, wait] : calls) wait();
-}
-
 void SupervisedProcess::finish_with(const std::function<std::string()>& work) {
   const auto flush = [this] {
     if (probe) probe->flush();
@@ -66,7 +53,7 @@ void SupervisedProcess::finish_with(const std::function<std::string()>& work) {
   try {
     const std::string result = work();
     flush();
-    drain();
+    finish_calls();
     tell(message::Finish{result});
   } catch (...) {
     flush();

@@ -33,10 +33,6 @@ class SupervisedProcess final : public Rank {
       return unpack<typename Question::Reply>(reply);
   }
 
-  /// Notes how to wait for a posted call, or with null that it is over.
-  void set_unfinished(int64_t call, std::function<void()> wait);
-  /// Waits for the calls that the program has not waited for.
-  void drain();
   /// Runs `work`, says how it ended, and waits to be ended.
   [[noreturn]] void finish_with(const std::function<std::string()>& work);
 
@@ -56,7 +52,6 @@ class SupervisedProcess final : public Rank {
   std::mutex mutex_;
   int64_t messages_sent_ = 0;
   std::map<int64_t, OnAnswer> unanswered_;
-  std::map<int64_t, std::function<void()>> unfinished_;
 };
 
 }  // namespace lockstep::test::internal

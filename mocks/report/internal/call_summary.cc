@@ -8,13 +8,6 @@
 #include <fmt/ranges.h>
 
 namespace lockstep::test::internal {
-namespace {
-
-bool is_transfer(const CallSummary& call) {
-  return call.operation == Operation::kSend || call.operation == Operation::kRecv;
-}
-
-}  // namespace
 
 std::string_view to_string(Operation operation) {
   constexpr std::array<std::string_view, 11> kNames = {
@@ -23,14 +16,13 @@ std::string_view to_string(Operation operation) {
   return kNames.at(static_cast<size_t>(operation));
 }
 
-std::string_view disagreement(const CallSummary& one, const CallSummary& other) {
-  if (one.operation != other.operation && !is_transfer(one)) return "operation";
+std::string_view disagreement(const CallSummary& one, const CallSummary& other, bool same_shape) {
+  if (one.operation != other.operation && !is_transfer(one.operation)) return "operation";
   if (one.purpose != other.purpose) return "purpose";
   if (one.dtype != other.dtype) return "dtype";
-  // The pieces of an all-to-all differ from rank to rank by design, and are checked in pairs.
-  if (one.shape != other.shape && one.operation != Operation::kAllToAll) return "shape";
+  if (one.shape != other.shape && same_shape) return "shape";
   if (one.reduce_operator != other.reduce_operator) return "reduce operator";
-  if (one.root != other.root && !is_transfer(one)) return "root";
+  if (one.root != other.root && !is_transfer(one.operation)) return "root";
   return {};
 }
 
@@ -56,7 +48,7 @@ std::string describe_arguments(const CallSummary& call) {
   if (!call.reduce_operator.empty() && call.reduce_operator != "SUM") {
     text += fmt::format(" {}", call.reduce_operator);
   }
-  if (call.root >= 0 && !is_transfer(call)) text += fmt::format(" root {}", call.root);
+  if (call.root >= 0 && !is_transfer(call.operation)) text += fmt::format(" root {}", call.root);
   return text;
 }
 

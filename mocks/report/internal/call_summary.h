@@ -30,6 +30,10 @@ enum class Operation {
 
 std::string_view to_string(Operation operation);
 
+inline bool is_transfer(Operation operation) {
+  return operation == Operation::kSend || operation == Operation::kRecv;
+}
+
 /// The backend whose rules a group is held to.
 enum class Rules { kGloo, kNccl };
 
@@ -50,10 +54,12 @@ struct CallSummary {
   c10::Device device = c10::kCPU;
   std::string_view reduce_operator;  ///< Empty if the operation has none.
   int root = -1;                     ///< Or the peer of a send or recv. -1 if there is none.
+  bool in_backward = false;
 };
 
-/// What keeps two calls from pairing, such as "shape", or nothing.
-std::string_view disagreement(const CallSummary& one, const CallSummary& other);
+/// What keeps two calls from pairing, such as "shape", or nothing. Some calls' shapes are meant to
+/// differ.
+std::string_view disagreement(const CallSummary& one, const CallSummary& other, bool same_shape);
 
 /// "all_reduce #7 (gradients, step 3)".
 std::string describe_call(const CallSummary& call);

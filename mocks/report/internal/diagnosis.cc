@@ -78,13 +78,14 @@ bool data_is_uneven(const Records& records) {
 
 // Says what `process` is doing. Its call goes unnamed if the first line has named it.
 void add_state(FoldedRows& rows, const ProcessRecord& process, const std::string& named_call) {
-  if (process.failure) {
+  const auto& waiting_in = process.lost_partner_in ? process.lost_partner_in : process.waiting_in;
+  if (process.failure && !process.lost_partner_in) {
     const std::string& message = process.failure->message;
     rows.add(process, "failed", message.substr(0, message.find('\n')));
-  } else if (process.waiting_in) {
-    const std::string call = describe_call(*process.waiting_in);
+  } else if (waiting_in) {
+    const std::string call = describe_call(*waiting_in);
     rows.add(process, process.cut_off ? "cut off" : "waiting",
-             call == named_call ? "" : "in " + call + ": ", *process.waiting_in);
+             call == named_call ? "" : "in " + call + ": ", *waiting_in);
   } else if (process.sleeping_for) {
     rows.add(process, "stalled",
              fmt::format("for {} s", std::chrono::duration<double>(*process.sleeping_for).count()));
@@ -108,7 +109,7 @@ Failure diagnose_failure(const Records& records, const ProcessRecord& first) {
   // Of the ranks that failed in the same way, the lowest speaks, so that the schedule does not.
   const ProcessRecord* speaker = &first;
   for (const ProcessRecord* process : records) {
-    if (process->failure && process->failure->outcome == first.failure->outcome &&
+    if (process->failure && !process->lost_partner_in && process->failure->outcome == first.failure->outcome &&
         process->step == first.step && process->rank() < speaker->rank()) {
       speaker = process;
     }
@@ -116,7 +117,7 @@ Failure diagnose_failure(const Records& records, const ProcessRecord& first) {
   std::vector<int> alike;
   FoldedRows others;
   for (const ProcessRecord* process : records) {
-    if (process->failure && process->failure->message == speaker->failure->message) {
+    if (process->failure && (!process->lost_partner_in || process == speaker) && process->failure->message == speaker->failure->message) {
       alike.push_back(process->rank());
     } else {
       add_state(others, *process, "");
@@ -145,6 +146,23 @@ Failure diagnose_mismatch(const Records& records, const Mismatch& mismatch) {
                  : same_call
                      ? fmt::format("Give it the same {} on every rank.", mismatch.difference)
                      : "Collectives pair up by order. Call each one on every rank.");
+}
+
+Failure diagnose_crossing(const Crossing& crossing) {
+  const auto with_site = [](const CallSummary& call) {
+    const std::string site = describe_site(call);
+    return describe_call(call) + (site.empty() ? "" : " at " + site);
+  };
+  FoldedRows rows;
+  bool only_transfers = true;
+  for (const auto& [process, earlier, later] : crossing) {
+    rows.add(*process, "starts " + with_site(earlier), "before " + with_site(later));
+    only_transfers = only_transfers && is_transfer(earlier.operation) && is_transfer(later.operation);
+  }
+  return verdict(Outcome::kDeadlock, "the ranks start NCCL calls in orders that cross", rows,
+                 only_transfers
+                     ? "NCCL runs sends and receives in the order in which they are started, wherever wait() is called. Put them between startCoalescing and endCoalescing, or let one rank receive first."
+                     : "A GPU may run such calls one at a time, wherever wait() is called. Start the calls of all groups in one order on every rank.");
 }
 
 Failure diagnose_deadlock(const Records& records, bool timed_out) {
@@ -176,6 +194,10 @@ Failure diagnose_deadlock(const Records& records, bool timed_out) {
     advice = "The ranks that are cut off can no longer reach the others.";
   } else if (timed_out) {
     advice = "Raise the timeout, or find out why the stalled ranks are slow.";
+  } else if (std::ranges::any_of(records, [&](const ProcessRecord* process) {
+               return process->connecting && (waiting.size() > 1 || process->waiting_in->sequence != 1);
+             })) {
+    advice += " NCCL's first call on a GPU holds the host until its partners make theirs: the peer of a lone send or recv, and otherwise the whole group.";
   }
   return verdict(Outcome::kDeadlock,
                  call + (timed_out ? " timed out" : " waits for ranks that will never join"), rows,

@@ -17,10 +17,20 @@ struct Mismatch {
   std::vector<std::pair<const ProcessRecord*, CallSummary>> calls;
 };
 
+/// Calls that wait for one another in a circle, each link on one rank.
+struct StartedBefore {
+  const ProcessRecord* process;
+  CallSummary earlier;
+  CallSummary later;
+};
+using Crossing = std::vector<StartedBefore>;
+
 /// `first` is the process whose failure came before any other.
 Failure diagnose_failure(const Records& records, const ProcessRecord& first);
 
 Failure diagnose_mismatch(const Records& records, const Mismatch& mismatch);
+
+Failure diagnose_crossing(const Crossing& crossing);
 
 /// Some process waits in a collective. `timed_out` tells a timeout from a wait that nothing can
 /// end.

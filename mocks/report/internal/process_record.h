@@ -38,6 +38,9 @@ struct ProcessRecord {
   bool finished = false;
   std::optional<Failure> failure;
   std::optional<CallSummary> waiting_in;
+  bool connecting = false;  ///< It waits there for a communicator to be made.
+  /// Where a partner's death threw at it. What it did next is an effect, which no verdict shows.
+  std::optional<CallSummary> lost_partner_in;
   std::optional<std::chrono::nanoseconds> sleeping_for;
   bool in_rendezvous = false;
   bool cut_off = false;

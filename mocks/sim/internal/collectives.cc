@@ -1,6 +1,6 @@
 #include "lockstep/mocks/sim/internal/collectives.h"
 
-#include "lockstep/mocks/sim/internal/arithmetic.h"
+#include "lockstep/mocks/internal/rank/arithmetic.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -13,14 +13,39 @@ Pending& pending_of(const std::shared_ptr<Request>& request) {
   return static_cast<Pending&>(*request);
 }
 
-void complete_match(World& world, const Group& group, const Match& match) {
+using Held = std::list<HeldMatch>::iterator;
+using Ready = std::vector<Held>;
+
+SimulatedProcess& owner_of(const World& world, const Group& group, const Request& request) {
+  return *world.processes[group.members()[request.rank]->index];
+}
+
+void clear_obstacle(Held held, Ready& ready) {
+  if (--held->obstacles == 0) ready.push_back(held);
+}
+
+bool can_still_run(World& world, const Group& group, const Match& match) {
+  for (const auto& request : match.requests) {
+    const Pending& pending = pending_of(request);
+    if (pending.done || group.members()[pending.rank]->killed) return false;
+    // NCCL's watchdog counts from the start of a call, whether or not the host waits.
+    if (group.rules() == Rules::kNccl && world.scheduler.now() > pending.deadline) {
+      world.came_too_late = true;
+      return false;
+    }
+  }
+  return true;
+}
+
+void complete_match(World& world, const Group& group, const Match& match, Ready& ready) {
+  if (!can_still_run(world, group, match)) return;
   const Pending& first = pending_of(match.requests.front());
   const CallSummary& summary = first.summary;
   if (!match.error && !first.release) {
     std::vector<const Call*> calls;
     calls.reserve(match.requests.size());
     for (const auto& request : match.requests) calls.push_back(&pending_of(request).call);
-    summary.operation == Operation::kSend ? transfer(*calls[0], *calls[1]) : perform(calls);
+    summary.operation == Operation::kSend ? transfer(*calls[0], *calls[1]) : perform(group.rules(), calls);
   }
   if (summary.operation == Operation::kSend) pending_of(match.requests[1]).source = first.rank;
 
@@ -38,12 +63,29 @@ void complete_match(World& world, const Group& group, const Match& match) {
   for (const auto& request : match.requests) {
     Pending& pending = pending_of(request);
     pending.error = match.error;
-    // Holding the tensors any longer would show as GPU memory that the program does not use.
-    pending.call.inputs.clear();
-    pending.call.outputs.clear();
-    if (pending.release) pending.release(pending);
-    world.processes[group.members()[pending.rank]->index]->complete(pending);
+    for (const Held held : pending.holds_up) clear_obstacle(held, ready);
+    SimulatedProcess& owner = owner_of(world, group, pending);
+    if (owner.lane_recorder) owner.lane_recorder->on_complete(pending);
+    owner.complete(pending);
   }
+}
+
+void hold_until_ready(World& world, const Group& group, Match match, Ready& ready) {
+  const Held held = world.held_matches.insert(world.held_matches.end(), {&group, std::move(match), 1});
+  for (const auto& request : held->match.requests) {
+    if (held->match.error) break;
+    if (request->connects) {
+      pending_of(request).own_match = held;
+      ++held->obstacles;
+    }
+    for (const int64_t id : request->after) {
+      const auto earlier = owner_of(world, group, *request).unfinished(id);
+      if (!earlier) continue;
+      earlier->holds_up.push_back(held);
+      ++held->obstacles;
+    }
+  }
+  clear_obstacle(held, ready);
 }
 
 }  // namespace
@@ -63,11 +105,26 @@ std::shared_ptr<Group> join_group(SimulatedProcess& process, const ProcessGroupO
   return meeting->group;
 }
 
-void post_call(SimulatedProcess& process, Group& group, const std::shared_ptr<Pending>& pending) {
+void post_call(SimulatedProcess& process, Group& group, const std::shared_ptr<Pending>& pending,
+               std::chrono::milliseconds timeout) {
   World& world = process.world();
+  pending->group = &group;
+  pending->deadline = world.scheduler.now() + timeout;
   process.track(pending);
-  if (const std::optional<Match> match = group.post(pending)) complete_match(world, group, *match);
-  if (world.judge.has_mismatch()) world.scheduler.stop_clock();
+  Ready ready;
+  std::optional<Match> match = group.post(pending);
+  if (match) hold_until_ready(world, group, std::move(*match), ready);
+  for (const auto& request : pending->connects ? group.connect(pending) : Requests()) {
+    Pending& connected = pending_of(request);
+    owner_of(world, group, connected).note_connected(connected);
+    if (connected.own_match) clear_obstacle(*connected.own_match, ready);
+  }
+  for (size_t i = 0; i < ready.size(); ++i) {
+    const Held held = ready[i];
+    complete_match(world, *held->group, held->match, ready);
+    world.held_matches.erase(held);
+  }
+  if (world.judge.has_conflict()) world.scheduler.stop_clock();
 }
 
 }  // namespace lockstep::test::internal

@@ -10,7 +10,9 @@ namespace lockstep::test::internal {
 std::shared_ptr<Group> join_group(SimulatedProcess& process, const ProcessGroupOptions& options,
                                   std::chrono::milliseconds timeout);
 
-/// Never blocks. Completes whatever the call was the last to join.
-void post_call(SimulatedProcess& process, Group& group, const std::shared_ptr<Pending>& pending);
+/// Never blocks. Completes whatever the call was the last to join, once the streams of all members
+/// have got there.
+void post_call(SimulatedProcess& process, Group& group, const std::shared_ptr<Pending>& pending,
+               std::chrono::milliseconds timeout);
 
 }  // namespace lockstep::test::internal

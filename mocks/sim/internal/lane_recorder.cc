@@ -20,6 +20,7 @@ Span span_of(const CallSummary& call) {
 }
 
 const char* state_of(const ProcessRecord& record) {
+  if (record.lost_partner_in) return "waiting";
   if (record.failure) return "failed";
   if (record.finished) return "finished";
   if (record.cut_off) return "cut off";
@@ -27,6 +28,7 @@ const char* state_of(const ProcessRecord& record) {
 }
 
 std::string detail_of(const ProcessRecord& record) {
+  if (record.lost_partner_in) return {};
   if (record.failure) return record.failure->message.substr(0, record.failure->message.find('\n'));
   if (record.sleeping_for)
     return fmt::format("for {} s", std::chrono::duration<double>(*record.sleeping_for).count());

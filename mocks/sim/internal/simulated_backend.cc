@@ -1,53 +1,67 @@
 #include "lockstep/mocks/sim/internal/simulated_backend.h"
 
+#include <fmt/format.h>
+
 #include "lockstep/framework/errors.h"
 #include "lockstep/mocks/sim/internal/collectives.h"
 
 namespace lockstep::test::internal {
 namespace {
 
-class SimulatedWork final : public RecordedWork {
+class SimulatedCall final : public PostedCall {
  public:
-  SimulatedWork(int rank, std::shared_ptr<Pending> request, std::vector<at::Tensor> outputs)
-      : RecordedWork(rank, std::move(outputs)), request_(std::move(request)) {}
+  SimulatedCall(std::shared_ptr<Pending> pending, Rules rules, const Rank& owner)
+      : PostedCall(pending->summary, rules), pending_(std::move(pending)), owner_(&owner) {}
 
-  bool wait(std::chrono::milliseconds timeout) override {
-    if (!request_->done) SimulatedProcess::current().wait_for(*request_, timeout);
-    if (request_->error) std::rethrow_exception(request_->error);
-    return true;
+  bool settled() const override { return pending_->done && (!pending_->error || thrown_); }
+  void wait(const Waiting& how) override {
+    if (!pending_->done) owner().wait_for(*pending_, how);
+    thrown_ = pending_->done;
+    if (pending_->error) std::rethrow_exception(pending_->error);
   }
-  bool isCompleted() override {
-    if (!request_->done) SimulatedProcess::current().poll(*request_);
-    return request_->done;
+  void poll() override {
+    if (!pending_->done) owner().poll(*pending_);
   }
-  std::exception_ptr exception() const override { return request_->error; }
-  int sourceRank() const override { return request_->source; }
+  std::exception_ptr error() const override { return pending_->error; }
+  int source() const override { return pending_->source; }
 
  private:
-  std::shared_ptr<Pending> request_;
+  SimulatedProcess& owner() const {
+    if (Scheduler::current() == nullptr || &Rank::current() != owner_) {
+      throw Error(fmt::format(
+          "This thread needs the result of {}, but only the rank's own thread can wait for other "
+          "ranks. Synchronize there before handing the tensor over.",
+          describe()));
+    }
+    return SimulatedProcess::current();
+  }
+
+  std::shared_ptr<Pending> pending_;
+  const Rank* owner_;
+  bool thrown_ = false;
 };
 
 }  // namespace
 
-CallBackend::WorkPtr SimulatedBackend::start(Call call) {
-  SimulatedProcess& process = SimulatedProcess::current();
+Rank& SimulatedBackend::caller() {
+  Rank& process = Rank::current();
   if (&process != owner_) {
     throw Error(
         "This process group belongs to another rank. Simulated ranks share globals and "
         "captured variables, so keep each rank's group in a local variable.");
   }
-  Scheduler& scheduler = process.world().scheduler;
-  auto request = std::make_shared<Pending>();
-  auto work = c10::make_intrusive<SimulatedWork>(rank_, request, call.outputs);
-  if (!scheduler.check_alive()) {
-    request->done = true;
-    return work;
+  return process;
+}
+
+PostedCalls SimulatedBackend::post(std::span<Described> calls, std::chrono::milliseconds timeout) {
+  SimulatedProcess& process = SimulatedProcess::current();
+  PostedCalls posted;
+  for (auto& [call, request] : calls) {
+    const auto pending = std::make_shared<Pending>(Pending{std::move(request), std::move(call)});
+    posted.push_back(std::make_shared<SimulatedCall>(pending, rules(), process));
+    post_call(process, *group_, pending, timeout);
   }
-  describe(call, process, *request);
-  request->deadline = scheduler.now() + timeout_of(call);
-  request->call = std::move(call);
-  post_call(process, *group_, request);
-  return work;
+  return posted;
 }
 
 }  // namespace lockstep::test::internal

@@ -1,6 +1,7 @@
 // One rank's c10d::Backend onto a simulated group.
 #pragma once
 
+#include "lockstep/mocks/internal/judge/group.h"
 #include "lockstep/mocks/internal/rank/recording_backend.h"
 
 namespace lockstep::test::internal {
@@ -17,7 +18,8 @@ class SimulatedBackend final : public RecordingBackend {
   }
 
  private:
-  WorkPtr start(Call call) override;
+  Rank& caller() override;
+  PostedCalls post(std::span<Described> calls, std::chrono::milliseconds timeout) override;
 
   std::shared_ptr<Group> group_;
   const Rank* owner_ = &Rank::current();

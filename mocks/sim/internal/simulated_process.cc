@@ -6,6 +6,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/internal/spawn_messages.h"
+#include "lockstep/mocks/gpu/internal/process.h"
 #include "lockstep/mocks/sim/internal/signals.h"
 #include "lockstep/mocks/sim/internal/simulated_host.h"
 
@@ -54,7 +55,7 @@ void SimulatedProcess::run_program() {
     world_.program();
     if (probe && !record.killed) probe->flush();
     if (spawning.assignment) throw Error(lockstep::internal::kWorkerNeverArrived);
-    for (const auto& pending : std::exchange(unfinished_, {})) wait_for(*pending);
+    finish_calls();
     if (!record.killed) record.finished = true;
   } catch (const Killed&) {
     throw;
@@ -62,44 +63,96 @@ void SimulatedProcess::run_program() {
     if (probe && !record.killed) probe->flush();
     if (!passes_on_workers_failure(*this)) fail(classify(std::current_exception()));
   }
-  unfinished_.clear();
+}
+
+void SimulatedProcess::on_enter() {
+  globals_.swap();
+  gpu_state().host_watch().pause(false);
+}
+
+void SimulatedProcess::on_leave() {
+  gpu_state().host_watch().pause(true);
+  globals_.swap();
 }
 
 void SimulatedProcess::track(std::shared_ptr<Pending> pending) {
-  std::erase_if(unfinished_, [](const auto& each) { return each->done; });
   if (lane_recorder) lane_recorder->on_post(pending);
-  unfinished_.push_back(std::move(pending));
+  const int64_t id = pending->id;
+  unfinished_.emplace_hint(unfinished_.end(), id, std::move(pending));
 }
 
-void SimulatedProcess::wait_for(Pending& pending, std::chrono::milliseconds timeout) {
-  if (pending.done || !world_.scheduler.check_alive()) return;
+std::shared_ptr<Pending> SimulatedProcess::unfinished(int64_t id) const {
+  const auto found = unfinished_.find(id);
+  return found == unfinished_.end() ? nullptr : found->second;
+}
+
+void SimulatedProcess::wait_for(Pending& pending, const Waiting& how) {
+  if (pending.done || (how.only_to_connect && !pending.connects)) return;
+  if (!world_.scheduler.check_alive() || (how.notices_death && lose_partner(pending))) return;
   record.waiting_in = pending.summary;
+  record.connecting = how.only_to_connect;
   awaited_ = &pending;
-  if (timeout != kNoTimeout) pending.deadline = world_.scheduler.now() + timeout;
+  waiting_ = how;
+  if (how.notices_death) ++world_.watching_for_deaths;
+  if (how.timeout != kNoTimeout) pending.deadline = world_.scheduler.now() + how.timeout;
   world_.scheduler.block(pending.deadline);
 }
 
 void SimulatedProcess::poll(Pending& pending) {
+  if (pending.group->rules() == Rules::kGloo && lose_partner(pending)) return;
   if (world_.scheduler.now() >= pending.deadline) return wait_for(pending);
   world_.scheduler.sleep_for(pending.poll_interval);
   pending.poll_interval = std::min<Time>(2 * pending.poll_interval, std::chrono::seconds(1));
 }
 
-void SimulatedProcess::complete(Pending& pending) {
-  pending.done = true;
-  if (lane_recorder) lane_recorder->on_complete(pending);
-  if (awaited_ != &pending) return;
+void SimulatedProcess::stop_waiting() {
+  if (waiting_.notices_death) --world_.watching_for_deaths;
   awaited_ = nullptr;
   record.waiting_in.reset();
+  record.connecting = false;
   world_.scheduler.wake(*this);
+}
+
+void SimulatedProcess::complete(Pending& pending) {
+  pending.done = true;
+  pending.call.inputs.clear();
+  pending.call.outputs.clear();
+  if (pending.release) pending.release(pending);
+  if (awaited_ == &pending) stop_waiting();
+  unfinished_.erase(pending.id);
+}
+
+void SimulatedProcess::note_connected(Pending& pending) {
+  pending.connects = false;
+  if (awaited_ == &pending && waiting_.only_to_connect) stop_waiting();
+}
+
+bool SimulatedProcess::lose_partner(Pending& pending) {
+  const ProcessRecord* dead = world_.has_deaths ? pending.group->dead_partner(pending) : nullptr;
+  if (dead == nullptr || record.killed) return false;
+  if (!record.lost_partner_in) record.lost_partner_in = pending.summary;
+  const std::string message = fmt::format("Connection closed by peer: {} needs rank {}, which has died.",
+                                          describe_call(pending.summary), dead->rank());
+  pending.error = pending.group->rules() == Rules::kGloo
+                      ? std::make_exception_ptr(std::runtime_error(message))
+                      : std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, message));
+  complete(pending);
+  return true;
 }
 
 void SimulatedProcess::fail(Failure failure) {
   if (record.killed || record.failure) return;
   record.failure = std::move(failure);
-  if (lane_recorder && !record.killed_by_signal) lane_recorder->mark("error");
+  if (lane_recorder && !record.killed_by_signal && !record.lost_partner_in)
+    lane_recorder->mark("error");
   world_.judge.blame(record);
   if (spawning.caller == nullptr) world_.scheduler.stop_clock();  // A caller may handle it.
+  world_.has_deaths = true;
+  for (const auto& other : world_.processes) {
+    if (world_.watching_for_deaths == 0) break;
+    if (other.get() != this && other->awaited_ != nullptr && other->waiting_.notices_death)
+      other->lose_partner(*other->awaited_);
+  }
 }
 
 void SimulatedProcess::kill(const std::string& reason) {
@@ -116,6 +169,7 @@ void SimulatedProcess::die(const std::string& reason) {
 
 void SimulatedProcess::note_gpu_memory() {
   if (record.killed) return;
+  note_races();
   record.peak_gpu_bytes = std::max(record.peak_gpu_bytes, gpus().peak_bytes());
   if (!record.gpu_bytes_at_exit) record.gpu_bytes_at_exit = gpus().allocated_bytes();
 }

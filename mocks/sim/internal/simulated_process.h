@@ -4,6 +4,7 @@
 #include <set>
 
 #include "lockstep/mocks/internal/rank/call.h"
+#include "lockstep/mocks/internal/rank/posted_call.h"
 #include "lockstep/mocks/internal/rank/rank.h"
 #include "lockstep/mocks/sim/internal/lane_recorder.h"
 #include "lockstep/mocks/sim/internal/process_globals.h"
@@ -15,9 +16,13 @@ namespace lockstep::test::internal {
 /// A call that a process has started and may wait for.
 struct Pending : Request {
   Call call{};  ///< Without its tensors once it is done.
+  Group* group = nullptr;
   Time deadline{};
   Time poll_interval = std::chrono::microseconds(1);
   bool done = false;
+  /// Those that wait for it to be done, and its own if that waits for it to connect.
+  std::vector<std::list<HeldMatch>::iterator> holds_up;
+  std::optional<std::list<HeldMatch>::iterator> own_match;
   int source = -1;  ///< Of a completed recv.
   std::exception_ptr error;
   /// Set for the call of a real process, which moves the data itself once this has been called.
@@ -34,19 +39,24 @@ class SimulatedProcess final : public Rank, public Task {
 
   World& world() const { return world_; }
 
-  /// Notes an operation that the process must see done before it can exit.
+  /// Notes a call that the process has started.
   void track(std::shared_ptr<Pending> pending);
-  void wait_for(Pending& pending, std::chrono::milliseconds timeout = kNoTimeout);
+  /// The call of this process that has that id, or null if it is done.
+  std::shared_ptr<Pending> unfinished(int64_t id) const;
+  void wait_for(Pending& pending, const Waiting& how = {});
   /// A loop that polls must let the other ranks run, and must reach its timeout if they never come.
   void poll(Pending& pending);
   /// Marks an operation of this process as done, and wakes the process if it was waiting for it.
   void complete(Pending& pending);
 
+  /// Likewise for a call whose communicator has been made.
+  void note_connected(Pending& pending);
+
   /// Records why the process ends. Only the first reason counts.
   void fail(Failure failure);
   /// Ends the process as an uncaught signal would.
   void kill(const std::string& reason);
-  /// Brings the record's GPU figures up to date.
+  /// Brings the record's GPU figures and races up to date.
   void note_gpu_memory();
 
   bool check_alive() override { return world_.scheduler.check_alive(); }
@@ -68,15 +78,20 @@ class SimulatedProcess final : public Rank, public Task {
  private:
   void run() override;
   void run_program();
-  void on_enter() override { globals_.swap(); }
-  void on_leave() override { globals_.swap(); }
+  void on_enter() override;
+  void on_leave() override;
   void on_terminate() override { fail({Outcome::kCrashed, describe_termination()}); }
   void on_kill() override { record.killed = true; }
 
+  void stop_waiting();
+  /// Ends the call with the backend's error if a partner has died, and says whether it did.
+  bool lose_partner(Pending& pending);
+
   World& world_;
   ProcessGlobals globals_;
-  std::vector<std::shared_ptr<Pending>> unfinished_;
-  const Pending* awaited_ = nullptr;
+  std::map<int64_t, std::shared_ptr<Pending>> unfinished_;  ///< By id.
+  Pending* awaited_ = nullptr;
+  Waiting waiting_;
 };
 
 /// Why a process that made no progress for so long was stopped.

@@ -34,6 +34,7 @@ void inherit(ProcessRecord& record, const ProcessRecord& earlier) {
     for (const auto& [name, value] : assignment.child.variables)
       ::setenv(name.c_str(), value.c_str(), 1);
     own.outcome = CallOutcome::of_result(spawn.work(assignment.input));
+    worker.finish_calls();
     worker.record.finished = true;
   } catch (const Killed&) {
     own.replay_scope = make_replay_scope();

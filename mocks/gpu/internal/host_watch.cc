@@ -1,0 +1,119 @@
+#include "lockstep/mocks/gpu/internal/host_watch.h"
+
+#include <algorithm>
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "lockstep/mocks/gpu/internal/process.h"
+
+namespace lockstep::test::gpu_internal {
+namespace {
+
+constinit thread_local int unwatched_depth = 0;
+
+template <typename Function>
+void for_each_tensor(const c10::IValue& value, const Function& function) {
+  if (value.isTensor()) function(value.toTensor());
+  if (!value.isList()) return;
+  for (const c10::IValue& element : value.toListRef()) for_each_tensor(element, function);
+}
+
+/// An operator that is made of others leaves it to them, which shows whether it is only a view.
+bool touches_memory(const c10::OperatorHandle& op) {
+  const std::string& name = op.schema().name();
+  if (name == "aten::copy_" || name == "aten::convolution") return true;
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && name != "aten::is_set_to" &&
+         name != "aten::is_pinned" && name != "aten::set_" && name != "aten::resize_";
+}
+
+}  // namespace
+
+Unwatched::Unwatched() { ++unwatched_depth; }
+Unwatched::~Unwatched() { --unwatched_depth; }
+
+void HostWatch::note(const at::Tensor& tensor, Access access) {
+  const bool by_host = access.stream == nullptr;
+  if (by_host && !is_watched(tensor)) return;
+  const Unwatched unwatched;
+  const std::scoped_lock lock(mutex_);
+  const c10::Storage& storage = tensor.storage();
+  Watched& watched =
+      watched_.try_emplace(storage.unsafeGetStorageImpl(), Watched{storage.getWeakStorageImpl()})
+          .first->second;
+  races_.note(watched.history, std::move(access));
+  has_work_ = true;
+  switch_as_needed();
+}
+
+bool HostWatch::is_watched(const at::Tensor& tensor) {
+  if (!has_work_ || !tensor.defined() || !tensor.is_cpu() || !tensor.has_storage()) return false;
+  const std::scoped_lock lock(mutex_);
+  return watched_.contains(tensor.storage().unsafeGetStorageImpl());
+}
+
+void HostWatch::update() {
+  if (!has_work_) return;
+  const std::scoped_lock lock(mutex_);
+  for (auto entry = watched_.begin(); entry != watched_.end();) {
+    auto& [storage, history] = entry->second;
+    entry = storage.expired() || !races_.is_busy(history) ? watched_.erase(entry) : ++entry;
+  }
+  has_work_ = !watched_.empty();
+  switch_as_needed();
+}
+
+void HostWatch::pause(bool paused) {
+  paused_ = paused;
+  switch_as_needed();
+}
+
+// A callback of the thread's own would not do: autograd drops one that a hook adds.
+void HostWatch::switch_as_needed() {
+  const bool on = has_work_ && !paused_;
+  if (switched_on_ == on || switched_on_.exchange(on) == on) return;
+  static const at::CallbackHandle handle = at::addGlobalCallback(
+      at::RecordFunctionCallback(on_operator).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  static std::mutex mutex;
+  static int watchers = 0;
+  const std::scoped_lock lock(mutex);
+  watchers += on ? 1 : -1;
+  watchers > 0 ? at::reenableCallback(handle) : at::disableCallback(handle);
+}
+
+std::unique_ptr<at::ObserverContext> HostWatch::on_operator(const at::RecordFunction& function) {
+  Process* process = this_thread().process;
+  if (process == nullptr || unwatched_depth > 0) return nullptr;
+  try {
+    process->host_watch().check(function);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): LibTorch lets none pass. The next wait throws.
+  }
+  return nullptr;
+}
+
+void HostWatch::check(const at::RecordFunction& function) {
+  const c10::ArrayRef<const c10::IValue> inputs = function.inputs();
+  bool any_watched = false;
+  bool on_gpu = false;
+  for (const c10::IValue& input : inputs) {
+    for_each_tensor(input, [&](const at::Tensor& tensor) {
+      any_watched = any_watched || is_watched(tensor);
+      on_gpu = on_gpu || tensor.is_cuda();
+    });
+  }
+  const auto name = any_watched ? function.operator_name() : std::nullopt;
+  const auto op = name ? c10::Dispatcher::singleton().findOp(*name) : std::nullopt;
+  if (!op || !touches_memory(*op)) return;
+  const c10::FunctionSchema& schema = op->schema();
+  if (on_gpu && schema.name() == "aten::copy_") return;  // Its kernel knows on which stream.
+  for (size_t i = 0; i < std::min(inputs.size(), schema.arguments().size()); ++i) {
+    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+    if (alias != nullptr && !alias->isWrite()) continue;
+    for_each_tensor(inputs[i], [&](const at::Tensor& tensor) {
+      if (!is_watched(tensor)) return;
+      note(tensor, {.region = Region(tensor), .writes = alias != nullptr, .name = schema.name()});
+    });
+  }
+  update();
+}
+
+}  // namespace lockstep::test::gpu_internal

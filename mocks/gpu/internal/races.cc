@@ -1,0 +1,157 @@
+#include "lockstep/mocks/gpu/internal/races.h"
+
+#include <algorithm>
+
+#include <torch/csrc/profiler/unwind/unwind.h>
+
+namespace lockstep::test::gpu_internal {
+namespace {
+
+// These bound the cost. Going past one can hide a race, and never invents one.
+constexpr size_t kMostAccesses = 64;  // To one storage.
+constexpr size_t kMostFreedBlocks = 64;
+constexpr size_t kMostRaces = 16;
+
+template <typename Predicate>
+void drop_if(History& history, const Predicate& predicate) {
+  history.erase(std::remove_if(history.begin(), history.end(), predicate), history.end());
+}
+
+bool is_finished(const Access& access) { return access.tick <= access.stream->finished; }
+
+bool lacks_values(const Access& access) {
+  return access.call && !access.was_freed && !access.call->settled();
+}
+
+/// CUDA's caching allocator rounds sizes, and keeps small blocks apart from large ones.
+bool may_take(int64_t bytes, int64_t block) {
+  constexpr int64_t kRounding = 512;
+  constexpr int64_t kSmall = 1 << 20;
+  return (bytes <= kSmall) == (block <= kSmall) &&
+         bytes <= (block + kRounding - 1) / kRounding * kRounding;
+}
+
+Race::Side side_of(const Access& access) {
+  if (access.call)
+    return {.name = access.call->describe(), .writes = access.writes, .is_collective = true};
+  return {.name = std::string(access.name),
+          .writes = access.writes,
+          .on_host = access.stream == nullptr,
+          .stack = access.stack ? *access.stack : Stack()};
+}
+
+}  // namespace
+
+std::shared_ptr<const Stack> take_stack() {
+  return std::make_shared<const Stack>(torch::unwind::unwind());
+}
+
+void Races::note(History& history, Access access) {
+  if (access.region.empty()) return;
+  if (access.stream != nullptr && !access.call && !access.stack &&
+      (notes_all_places_ || (places_left_ > 0 && --places_left_ >= 0))) {
+    access.stack = take_stack();
+  }
+  Mark needed;
+  Mark ended_unseen;
+  auto lock = order_.lock();
+  drop_if(history, [&](const Access& earlier) {
+    if (is_finished(earlier)) return true;
+    if (!earlier.writes && !access.writes) {
+      return earlier.stream == access.stream && !lacks_values(earlier) &&
+             access.region.contains(earlier.region);
+    }
+    const bool ordered =
+        access.stream != nullptr && access.stream->follows(*earlier.stream, earlier.tick);
+    if (ordered && !lacks_values(earlier))
+      return access.writes && access.region.contains(earlier.region);
+    if (!earlier.region.overlaps(access.region)) return false;
+    if (ordered) {
+      if (!access.call) needed.add(earlier.call->end);
+      return access.writes && access.region.contains(earlier.region);
+    }
+    if (earlier.call && earlier.call->may_end_unseen) {
+      ended_unseen.add(earlier.call->end);
+    } else {
+      report(earlier, access);
+    }
+    return false;
+  });
+  if (access.stream != nullptr) {
+    if (history.size() >= kMostAccesses) {
+      auto* const oldest = std::ranges::find_if(history, [&](const Access& each) {
+        return (each.stream == access.stream || each.call) && !lacks_values(each);
+      });
+      if (oldest != history.end()) history.erase(oldest);
+    }
+    access.tick = access.call ? access.call->tick : ++access.stream->tick;
+    history.push_back(std::move(access));
+  }
+  lock.unlock();
+  if (!needed.ticks().empty()) order_.hold(needed);
+  if (!ended_unseen.ticks().empty()) order_.synchronize(ended_unseen);
+}
+
+Mark Races::unwritten(const History& history, const Region& region) {
+  const auto lock = order_.lock();
+  Mark mark;
+  for (const Access& each : history) {
+    if (each.writes && !is_finished(each) && lacks_values(each) && each.region.overlaps(region))
+      mark.add(each.call->end);
+  }
+  return mark;
+}
+
+bool Races::is_busy(History& history) {
+  const auto lock = order_.lock();
+  drop_if(history, is_finished);
+  return !history.empty();
+}
+
+void Races::note_free(History& history, int64_t bytes, Stream& home,
+                      std::span<Stream* const> recorded) {
+  if (std::ranges::all_of(history, [&](const Access& each) { return each.stream == &home; }))
+    return;
+  const auto lock = order_.lock();
+  for (Access& access : history) {
+    const auto follows = [&](const Stream* stream) {
+      return stream->follows(*access.stream, access.tick);
+    };
+    if (access.was_freed || follows(&home) || std::ranges::any_of(recorded, follows)) continue;
+    if (freed_.size() == kMostFreedBlocks) freed_.erase(freed_.begin());
+    access.was_freed = true;
+    freed_.push_back({&home, bytes, std::move(access)});
+    has_freed_ = true;
+  }
+}
+
+void Races::note_allocation(History& history, int64_t bytes, Stream& home) {
+  if (!has_freed_) return;
+  const auto lock = order_.lock();
+  std::erase_if(freed_, [](const FreedBlock& block) {
+    return block.home->follows(*block.access.stream, block.access.tick);
+  });
+  has_freed_ = !freed_.empty();
+  for (const FreedBlock& block : freed_) {
+    if (block.home == &home && may_take(bytes, block.bytes))
+      history.emplace_back(block.access).region = Region(bytes);
+  }
+}
+
+void Races::report(const Access& earlier, const Access& later) {
+  if (found_.size() == kMostRaces || (earlier.was_freed && !later.writes)) return;
+  Race race{side_of(earlier), side_of(later), earlier.was_freed};
+  if (!later.call && !later.stack) race.later.stack = *take_stack();
+  if (std::ranges::find(found_, race) != found_.end()) return;
+  found_.push_back(std::move(race));
+  count_found_ = found_.size();
+}
+
+std::vector<Race> Races::take_new() {
+  if (count_taken_ == count_found_) return {};
+  const auto lock = order_.lock();
+  const auto first = static_cast<ptrdiff_t>(std::exchange(count_taken_, found_.size()));
+  return {found_.begin() + first, found_.end()};
+}
+
+}  // namespace lockstep::test::gpu_internal
