@@ -186,8 +186,16 @@ lockstep_library(
 lockstep_library(
     name = "equivalence",
     testonly = True,
-    srcs = ["equivalence.cc"],
-    hdrs = ["equivalence.h"],
+    srcs = [
+        "equivalence.cc",
+        "internal/difference.cc",
+        "internal/replay.cc",
+    ],
+    hdrs = [
+        "equivalence.h",
+        "internal/difference.h",
+        "internal/replay.h",
+    ],
     deps = [
         ":events",
         ":run",

@@ -6,6 +6,7 @@
 // Both fit the module to its own train_dataloader, on virtual GPUs.
 #pragma once
 
+#include <cfloat>
 #include <functional>
 #include <memory>
 
@@ -22,16 +23,18 @@ struct EquivalenceOptions {
   /// Called in each process, to choose a strategy other than ddp, a precision and so on.
   std::function<void(TrainerOptions&)> configure;
   /// For trains_like_one_process, as torch::allclose takes them. Sums in another order round
-  /// differently.
-  double rtol = 1e-4;
-  double atol = 1e-5;
+  /// differently. If both are left as they are, a job in bfloat16 or float16 may also differ by what
+  /// that makes of its updates. (Their last bit tells them from the same numbers given on purpose.)
+  double rtol = 1e-4 * (1 + DBL_EPSILON);
+  double atol = 1e-5 * (1 + DBL_EPSILON);
 };
 
 /// Called in each process, after seeding.
 using ModuleFactory = std::function<std::shared_ptr<Module>()>;
 
 /// The ranks end with the parameters and buffers of one process that is given all their batches of
-/// each step as one. If not, names the first step and tensor that differ.
+/// each optimizer step, accumulated ones too, as one. If not, names the first step and tensor that
+/// differ, and says how.
 ::testing::AssertionResult trains_like_one_process(const ModuleFactory& make,
                                                    const EquivalenceOptions& options = {});
 

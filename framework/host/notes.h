@@ -1,4 +1,4 @@
-// Lets the harness check a hand-written data-parallel loop as it checks the Trainer's. Outside the
+// Lets the harness check a hand-written loop as it checks the Trainer's. Outside the
 // harness these do nothing, so they can stay in the program.
 //
 //   optimizer.step();

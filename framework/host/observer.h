@@ -12,6 +12,10 @@
 #include <ATen/core/Tensor.h>
 #include <torch/nn/module.h>
 
+namespace torch::optim {
+class Optimizer;
+}  // namespace torch::optim
+
 namespace lockstep {
 
 class Batch;
@@ -59,6 +63,15 @@ struct StepNotes {
   std::optional<int64_t> dataset_size;  ///< Leave it out if an epoch is not meant to cover all.
   bool shuffled = false;
   const Batch* batch = nullptr;
+
+  // With neither of these two, the checks work out from the first step which ranks hold the same
+  // parameters.
+
+  /// The ranks that hold all that this one does: its data-parallel group.
+  std::vector<int> replicas;
+  /// The parameters, or whole submodules, of which only `replicas` hold the same values. Any other
+  /// parameter must then be equal on all ranks that have one of its name.
+  std::vector<std::string> slices;
 };
 
 /// Later releases may add methods.
@@ -96,6 +109,12 @@ class Observer {
   virtual void on_metrics(const std::map<std::string, double>& /*metrics*/) {}
   /// An exception is about to leave the Trainer.
   virtual void on_failure(const std::exception& /*error*/) {}
+
+  /// The module's training_step is about to run.
+  virtual void on_training_step() {}
+  /// The optimizer has taken a step that should change parameters: no overflow skipped it, and no
+  /// scheduler holds its rate at zero. The on_optimizer_step of that step follows.
+  virtual void on_update(const torch::optim::Optimizer& /*optimizer*/) {}
 };
 
 }  // namespace lockstep

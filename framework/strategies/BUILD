@@ -5,6 +5,7 @@ lockstep_library(
     hdrs = ["internal/plain_reducer.h"],
     visibility = [
         "//mocks/gpu:__pkg__",
+        "//mocks/internal/checks:__pkg__",
         "//tools/benchmarks:__pkg__",
     ],
 )

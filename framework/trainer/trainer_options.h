@@ -109,6 +109,10 @@ struct TrainerOptions {
   bool enable_model_summary = true;
   /// Holds logs, checkpoints and HPC snapshots. By default the working directory.
   std::filesystem::path default_root_dir;
+
+  /// From on_train_start on, ranks with different data draw different random numbers, such as
+  /// dropout masks. They follow from the seed, and leave the order of the samples as it is.
+  bool seed_each_rank = false;
 };
 
 }  // namespace lockstep

@@ -36,6 +36,7 @@ lockstep_test(
         deps = ["//mocks/gpu/internal:fixture"],
     )
     for name in [
+        "attention_test",
         "every_operator_test",
         "models_test",
         "operators_test",

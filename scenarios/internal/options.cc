@@ -228,6 +228,7 @@ TrainerOptions trainer_options(const Json& setup) {
   take_if(from, "gradient_clip_algorithm", "value", options.gradient_clip_algorithm,
           ClipAlgorithm::kValue);
   take(from, "sync_batchnorm", options.sync_batchnorm);
+  take(from, "seed_each_rank", options.seed_each_rank);
   const Json fast = from.value("fast_dev_run", Json(0));
   options.fast_dev_run = fast.is_boolean() ? int64_t{fast.get<bool>()} : fast.get<int64_t>();
   return options;

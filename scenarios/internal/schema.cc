@@ -143,6 +143,7 @@ Json trainer() {
       {"enable_model_summary", boolean(), ""},
       {"log_every_n_steps", integer(), ""},
       {"default_root_dir", text(), "On the made-up cluster's own disk."},
+      {"seed_each_rank", boolean(), "Ranks with different data draw different random numbers."},
       {"checkpoint", checkpoint, "Adds a ModelCheckpoint."},
       {"early_stopping", early_stopping, "Adds an EarlyStopping."},
   });

@@ -64,4 +64,8 @@ State derive_generators(const State& state, int rank) {
   return derived;
 }
 
+void fork_generators(int rank, const std::vector<int>& gpus) {
+  load_generators(derive_generators(save_generators({}), rank), gpus);
+}
+
 }  // namespace lockstep::internal

@@ -15,4 +15,7 @@ void load_generators(const State& state, const std::vector<int>& gpus);
 /// A stream that follows from `state`, and is another for each rank.
 State derive_generators(const State& state, int rank);
 
+/// Moves the generators on to such a stream.
+void fork_generators(int rank, const std::vector<int>& gpus);
+
 }  // namespace lockstep::internal

@@ -32,6 +32,8 @@ class FitLoop {
     job_.notify(&Hooks::on_fit_start);
     check_sanity();
     fetch_loaders();
+    if (options_.seed_each_rank)
+      fork_generators(job_.data_communicator().rank(), job_.plan().own_gpus);
     job_.notify(&Hooks::on_train_start);
     if (resume_) resume_->restore_generators();
     if (position_.epoch_finished) next_epoch();

@@ -13,6 +13,21 @@
 #include "lockstep/framework/strategies/sync_batch_norm.h"
 
 namespace lockstep::internal {
+namespace {
+
+/// As at the start of a warm-up, where float32 may not show a step.
+bool is_scheduled_to_rest(const torch::optim::Optimizer& optimizer, const Optimizers& all) {
+  constexpr double kNextToNothing = 1e-7;
+  const auto schedules_it = [&](const ScheduledRate& rate) {
+    return rate.scheduler->optimizer().get() == &optimizer;
+  };
+  return std::ranges::any_of(all.schedulers(), schedules_it) &&
+         std::ranges::any_of(optimizer.param_groups(), [](const auto& group) {
+           return group.options().get_lr() < kNextToNothing;
+         });
+}
+
+}  // namespace
 
 Optimization::Optimization(Call& job, StopVote& vote)
     : job_(job), vote_(vote), gradient_watch_(job) {
@@ -51,6 +66,7 @@ at::Tensor Optimization::training_step(const Batch& batch) {
       lone_sample.emplace(job_.module());
     }
   }
+  current_host().observer().on_training_step();
   return job_.strategy().training_step(batch, job_.progress().batch);
 }
 
@@ -134,6 +150,8 @@ bool Optimization::step_optimizer(torch::optim::Optimizer& optimizer) {
     }
   }
   job_.strategy().optimizer_step(optimizer);
+  if (!is_scheduled_to_rest(optimizer, job_.optimizers()))
+    current_host().observer().on_update(optimizer);
   return true;
 }
 

@@ -106,6 +106,14 @@ void Resume::restore_generators() {
   const auto saved = ranks_[rank % ranks_.size()].get<State>("generators");
   load_generators(rank < std::ssize(ranks_) ? saved : derive_generators(saved, rank),
                   job_.plan().own_gpus);
+  if (!job_.options().seed_each_rank) return;
+  // The checkpoint may be that of a run in which all ranks had one stream.
+  const int shard = job_.data_communicator().rank();
+  const auto first = ranks_[0].get<State>("generators");
+  if (shard > 0 && rank < std::ssize(ranks_) &&
+      saved.get<at::Tensor>("cpu").equal(first.get<at::Tensor>("cpu"))) {
+    fork_generators(shard, job_.plan().own_gpus);
+  }
 }
 
 void Resume::fit_position_to(const DataLoader& loader) {

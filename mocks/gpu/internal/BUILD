@@ -23,6 +23,7 @@ lockstep_library(
 lockstep_library(
     name = "backend",
     srcs = [
+        "attention.cc",
         "cpu_call.cc",
         "cpu_fallback.cc",
         "cuda_only_kernels.cc",

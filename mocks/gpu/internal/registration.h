@@ -19,6 +19,8 @@ void register_runtime();
 void register_storage_kernels(torch::Library& aten);
 /// Operators, and forms of operators, that LibTorch calls only for CUDA tensors.
 void register_cuda_only_kernels(torch::Library& aten);
+/// The fused kernels of scaled_dot_product_attention.
+void register_attention(torch::Library& aten);
 /// The CPU kernel of every operator that has no CUDA kernel by now.
 void register_cpu_fallback(torch::Library& aten);
 

@@ -150,6 +150,7 @@ bool register_virtual_gpus() {
                                                  c10::DispatchKey::CUDA, __FILE__, __LINE__);
     register_storage_kernels(*aten);
     register_cuda_only_kernels(*aten);
+    register_attention(*aten);
     register_cpu_fallback(*aten);
     return true;
   }();

@@ -20,10 +20,25 @@ lockstep_library(
 
 lockstep_library(
     name = "probe",
-    srcs = ["probe.cc"],
-    hdrs = ["probe.h"],
+    srcs = [
+        "generator_states.cc",
+        "loop_watch.cc",
+        "parameter_layout.cc",
+        "probe.cc",
+        "tensor_digest.cc",
+        "update_watch.cc",
+    ],
+    hdrs = [
+        "generator_states.h",
+        "loop_watch.h",
+        "parameter_layout.h",
+        "probe.h",
+        "tensor_digest.h",
+        "update_watch.h",
+    ],
     deps = [
         ":checks",
+        "//framework:errors",
         "//framework/strategies",
         "//mocks/gpu",
     ],
@@ -31,5 +46,10 @@ lockstep_library(
 
 lockstep_test(
     name = "checks_test",
-    deps = ["//testing:support"],
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        "//framework/strategies:plain_reducer",
+        "//testing:support",
+    ],
 )

@@ -1,6 +1,7 @@
 // The checks that compare ranks, for one attempt of a job. They look for what goes wrong silently.
 #pragma once
 
+#include "lockstep/mocks/internal/checks/draw_check.h"
 #include "lockstep/mocks/internal/checks/non_finite_check.h"
 #include "lockstep/mocks/internal/checks/replica_check.h"
 #include "lockstep/mocks/internal/checks/sample_check.h"
@@ -11,10 +12,13 @@ namespace lockstep::test::internal {
 class Checks {
  public:
   void add(int rank, const Observation& observation) {
-    if (observation.step) replicas_.add(rank, *observation.step);
+    if (observation.step) {
+      replicas_.add(rank, *observation.step);
+      draws_.add(rank, *observation.step);
+    }
     if (observation.non_finite) non_finite_.add(rank, *observation.non_finite);
     if (!observation.pass) return;
-    samples_.add(rank, *observation.pass);
+    samples_.add(rank, *observation.pass, replicas_);
     split_.add(rank, *observation.pass);
   }
 
@@ -22,7 +26,7 @@ class Checks {
 
   std::vector<Finding> findings() const {
     std::vector<Finding> all = samples_.findings();
-    for (const auto& finding : {non_finite_.finding(), split_.finding()}) {
+    for (const auto& finding : {non_finite_.finding(), split_.finding(), draws_.finding(replicas_)}) {
       if (finding) all.push_back(*finding);
     }
     return all;
@@ -33,6 +37,7 @@ class Checks {
   NonFiniteCheck non_finite_;
   SampleCheck samples_;
   SplitCheck split_;
+  DrawCheck draws_;
 };
 
 }  // namespace lockstep::test::internal

@@ -153,6 +153,41 @@ TEST(SampleCheck, FindsAnEpochThatWasNeverPassedToTheSampler) {
   }
 }
 
+/// LibTorch's own loader and sampler. The loader is made once, or for each epoch.
+Report read_with_libtorch(int64_t size, int epochs, bool makes_new_loaders, int first_seed = 0) {
+  return run_ranks({.world_size = 2}, [&](const Communicator& ranks) {
+    namespace data = torch::data;
+    const nn::Module model;
+    data::samplers::DistributedRandomSampler sampler(size, 2, ranks.rank());
+    const auto make = [&] {
+      return data::make_data_loader(data::datasets::TensorDataset(at::arange(size)), sampler,
+                                    data::DataLoaderOptions(1));
+    };
+    auto loader = make();
+    for (int epoch = 0; epoch < epochs; ++epoch) {
+      sampler.set_epoch(first_seed + epoch);
+      if (makes_new_loaders) loader = make();
+      for (const auto& examples : *loader) {
+        const std::vector ids{examples[0].data.item<int64_t>()};
+        note_step(model, {.epoch = epoch, .samples = ids, .dataset_size = size, .shuffled = true});
+      }
+    }
+  });
+}
+
+TEST(SampleCheck, FindsOneOrderOnceChanceCannotExplainIt) {
+  // 8 samples have 40,320 orders, and 4 have 24. 24^4 is the first power above 100,000.
+  EXPECT_THAT(read_with_libtorch(8, 3, false).findings,
+              ElementsAre(FieldsAre("same_order", _, Says("Epochs 0 to 2", "keeps a copy"))));
+  EXPECT_THAT(read_with_libtorch(4, 5, false), HasFinding("same_order", Says("Epochs 0 to 4")));
+  EXPECT_THAT(read_with_libtorch(4, 4, false), HasNoFinding());
+}
+
+TEST(SampleCheck, AllowsTheRepeatsOfFairShuffles) {
+  for (int trial = 0; trial < 12; ++trial)
+    EXPECT_THAT(read_with_libtorch(2 + trial % 3 * 2, 30, true, 30 * trial), HasNoFinding());
+}
+
 TEST(SampleCheck, FindsRanksThatShuffleDifferently) {
   EXPECT_THAT(Loop{.seeds_by_rank = true}.on(2), HasFinding("duplicate_samples"));
   const Report report = run({}, [] {

@@ -9,15 +9,37 @@
 
 namespace lockstep::test::internal {
 
+/// What shows which other ranks hold a replica of one parameter.
+struct ParameterFacts {
+  std::string name;
+  uint64_t shape = 0;
+  uint64_t origin = 0;    ///< Those of one name, shape and origin are replicas.
+  bool averaged = false;  ///< Its gradient went through a reduction.
+
+  bool operator==(const ParameterFacts&) const = default;
+};
+
+/// What one rank holds.
+struct ParameterLayout {
+  enum class Source { kTrainer, kTold, kInferred };
+  Source source = Source::kTrainer;
+  std::vector<ParameterFacts> parameters;
+  int smallest_subgroup = 0;  ///< How many ranks that has, or 0 if the rank is in none.
+
+  bool operator==(const ParameterLayout&) const = default;
+};
+
 /// The parameters after an optimizer step.
 struct StepObservation {
   int64_t step = 0;
-  int group = 0;  ///< Ranks with the same number hold replicas.
-  int replicas = 1;
+  int group = 0;  ///< Ranks with the same number are compared.
+  int group_size = 1;
+  std::optional<ParameterLayout> layout;  ///< Unset if it is as before.
   std::vector<uint64_t> parameters;
-  std::vector<std::string> names;  ///< Of the parameters. Empty if they are as before.
-  uint64_t gradients = 0;
-  bool reduced = false;  ///< Whether any reduction has run since the step before.
+  std::vector<uint64_t> gradients;  ///< 0 where there is none.
+  bool reduced = false;             ///< Whether any reduction has run since the step before.
+  /// Of the generators from which the step drew. 0 if it drew nothing, or was not watched.
+  uint64_t draws = 0;
 };
 
 /// The first NaN or infinity of its kind on a rank.

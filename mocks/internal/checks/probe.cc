@@ -1,63 +1,20 @@
 #include "lockstep/mocks/internal/checks/probe.h"
 
 #include <bit>
-#include <cstring>
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 #include <torch/nn/module.h>
 
 #include "lockstep/framework/data/dataset.h"
 #include "lockstep/framework/metrics/accumulator.h"
-#include "lockstep/framework/strategies/internal/placeholder.h"
-#include "lockstep/mocks/gpu/virtual_gpus.h"
+#include "lockstep/mocks/internal/checks/parameter_layout.h"
+#include "lockstep/mocks/internal/checks/tensor_digest.h"
 
 namespace lockstep::test::internal {
 namespace {
 
 using Kind = NonFiniteObservation::Kind;
-
-at::Tensor on_host(const at::Tensor& tensor) {
-  if (tensor.is_cpu() && tensor.is_contiguous()) return tensor;
-  return cpu_alias(tensor).contiguous();
-}
-
-std::string_view bytes_of(const at::Tensor& host) {
-  return {static_cast<const char*>(host.const_data_ptr()), host.nbytes()};
-}
-
-uint64_t mix(uint64_t digest, uint64_t word) {
-  return std::rotl((digest ^ word) * 0x9e3779b97f4a7c15U, 29) + 1;
-}
-
-// A word at a time, since every parameter goes through this at every step.
-uint64_t digest_of(std::string_view bytes, uint64_t digest = 0) {
-  for (size_t at = 0; at < bytes.size(); at += sizeof digest) {
-    uint64_t word = 0;
-    if (bytes.size() - at >= sizeof word) {
-      std::memcpy(&word, &bytes[at], sizeof word);
-    } else {
-      bytes.copy(reinterpret_cast<char*>(&word), sizeof word, at);
-    }
-    digest = mix(digest, word);
-  }
-  return digest;
-}
-
-template <typename T>
-bool all_finite(const at::Tensor& host) {
-  const std::span values(static_cast<const T*>(host.const_data_ptr()), host.numel());
-  return std::ranges::all_of(values, [](T value) { return std::isfinite(value); });
-}
-
-bool is_finite(const at::Tensor& host) {
-  if (host.scalar_type() == at::kFloat) return all_finite<float>(host);
-  if (host.scalar_type() == at::kDouble) return all_finite<double>(host);
-  return !host.is_floating_point() || all_finite<float>(host.detach().to(at::kFloat));
-}
-
-bool is_readable(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_meta();
-}
 
 std::vector<uint64_t> digests_of_rows(const Batch& batch) {
   std::vector<uint64_t> rows(batch.size());
@@ -74,7 +31,7 @@ std::vector<uint64_t> digests_of_rows(const Batch& batch) {
 }
 
 // From a few samples. Other datasets may do anything when they are read, so they are left alone.
-std::optional<uint64_t> digest_of(Dataset* dataset) {
+std::optional<uint64_t> digest_of_dataset(Dataset* dataset) {
   if (dynamic_cast<TensorDataset*>(dataset) == nullptr || dataset->size() == 0) return std::nullopt;
   std::array<int64_t, 8> indices{};
   for (int64_t i = 0; i < std::ssize(indices); ++i)
@@ -95,7 +52,10 @@ int64_t bytes_in_metrics(const torch::nn::Module& module) {
 
 void Probe::on_fit_start() {
   bytes_before_fit_ = outlets_.gpu_bytes();
-  named_parameters_ = 0;
+  models_.clear();
+  last_model_.reset();
+  batches_ = 0;
+  loop_.stop();
 }
 
 void Probe::on_fit_end() {
@@ -105,9 +65,25 @@ void Probe::on_fit_end() {
   }
 }
 
-void Probe::measure_memory(int64_t step) {
+void Probe::on_train_batch(int64_t step, const GpuProcess& gpus) {
   if (const int64_t bytes = outlets_.gpu_bytes(); bytes > 0)
     memory_.add(step, bytes - bytes_in_metrics_);
+  // Ranks that share a stream of random numbers go on sharing it, so a few batches show that.
+  const auto pass = open_.find(true);
+  generators_.reset();
+  if (std::has_single_bit(++batches_) && pass != open_.end() && pass->second.observation.shards > 1)
+    generators_.emplace(gpus);
+}
+
+void Probe::on_training_step(const GpuProcess& gpus) {
+  // A stream may draw all ranks' samples on purpose, and keep its own.
+  if (generators_ && !open_[true].observation.dataset_size) generators_.emplace(gpus);
+}
+
+// What is drawn later, such as noise on the gradients, must be the same on all replicas.
+void Probe::end_forward_pass() {
+  if (generators_ && draws_ == 0) draws_ = generators_->drawn_from();
+  generators_.reset();
 }
 
 void Probe::note_non_finite(int64_t step, Kind kind, const std::string& name) {
@@ -116,42 +92,76 @@ void Probe::note_non_finite(int64_t step, Kind kind, const std::string& name) {
 }
 
 void Probe::on_loss(int64_t step, const at::Tensor& loss) {
+  end_forward_pass();
   if (is_readable(loss) && !is_finite(on_host(loss))) note_non_finite(step, Kind::kLoss);
 }
 
 void Probe::on_reduction(const std::vector<at::Tensor>& inputs, bool of_gradients) {
   if (!of_gradients) return;
   reduced_ = true;
+  loop_.on_reduction(inputs);
   for (const at::Tensor& input : inputs) gradients_overflowed_ |= !is_finite(on_host(input));
 }
 
 void Probe::on_optimizer_step(int64_t step, const torch::nn::Module& module,
                               const Replicas& replicas) {
+  end_forward_pass();
+  const Parameters parameters = module.named_parameters();
+  const auto [entry, is_new] = models_.try_emplace(parameters.size());
+  if (is_new) entry->second.layout = layout_of_replica(parameters);
+  check_step(step, module, parameters, replicas, entry->first,
+             {.meant_to_change = !optimizers_.empty(), .optimizers = optimizers_});
+  optimizers_.clear();
+}
+
+void Probe::check_step(int64_t step, const torch::nn::Module& module, const Parameters& parameters,
+                       const Replicas& compared, uint64_t key, UpdateWatch::Step update) {
+  Model& model = models_.at(key);
   StepObservation seen{.step = step,
-                       .group = replicas.group,
-                       .replicas = replicas.count,
-                       .reduced = std::exchange(reduced_, false)};
+                       .group = compared.group,
+                       .group_size = compared.count,
+                       .reduced = std::exchange(reduced_, false),
+                       .draws = std::exchange(draws_, 0)};
   const bool overflowed = std::exchange(gradients_overflowed_, false);
-  const auto parameters = module.named_parameters();
-  for (const auto& entry : parameters) {
-    const at::Tensor& parameter = entry.value();
-    if (!is_readable(parameter) || lockstep::internal::is_placeholder(parameter)) {
-      seen.parameters.push_back(0);
-      continue;
-    }
+  seen.parameters.resize(parameters.size());
+  seen.gradients.resize(parameters.size());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& parameter = parameters[i].value();
+    if (!has_values(parameter)) continue;
     const at::Tensor host = on_host(parameter);
     // An overflow counts only if it got into the parameters, since loss scaling makes many.
-    if (!is_finite(host))
-      note_non_finite(step - 1, overflowed ? Kind::kGradient : Kind::kParameter, entry.key());
-    if (replicas.count < 2) continue;
-    seen.parameters.push_back(digest_of(bytes_of(host)));
-    if (is_readable(parameter.grad()))
-      seen.gradients = digest_of(bytes_of(on_host(parameter.grad())), seen.gradients);
+    if (!is_finite(host)) {
+      note_non_finite(step - 1, overflowed ? Kind::kGradient : Kind::kParameter,
+                      parameters[i].key());
+    }
+    seen.parameters[i] = digest_of(bytes_of(host));
+    if (compared.count > 1 && is_readable(parameter.grad()))
+      seen.gradients[i] = digest_of(bytes_of(on_host(parameter.grad())));
   }
-  if (std::exchange(named_parameters_, parameters.size()) != parameters.size())
-    seen.names = parameters.keys();
-  if (replicas.count > 1) outlets_.observe({.step = std::move(seen)});
+  update.meant_to_change &= !overflowed;
+  model.updates.add(parameters, seen.parameters, update);
+
+  if (std::exchange(last_model_, key) != key) seen.layout = model.layout;
+  if (compared.count > 1 || seen.layout) outlets_.observe({.step = std::move(seen)});
   if (outlets_.gpu_bytes() > 0) bytes_in_metrics_ = bytes_in_metrics(module);
+}
+
+void Probe::check_noted_step(int64_t step, const torch::nn::Module& module, const StepNotes& notes,
+                             int rank, int world_size) {
+  const Parameters parameters = module.named_parameters();
+  const Told told(notes, rank, world_size);
+  const uint64_t key = told.digest_with(parameters);
+  const bool is_new = !models_.contains(key);
+  if (is_new) {
+    Model model{told.is_empty() ? infer_layout(parameters, loop_, reduced_)
+                                : told.layout_of(parameters)};
+    model.layout.smallest_subgroup = smallest_subgroup_;
+    if (loop_.saw_change_in(parameters.values())) model.updates.note_change();
+    models_.emplace(key, std::move(model));
+  }
+  draws_ = loop_.end_step();
+  if (!is_new) loop_.stop();
+  check_step(step, module, parameters, told.compared(), key, {.loss = notes.loss});
 }
 
 void Probe::on_pass_start(int64_t step, const DataPass& pass) {
@@ -167,7 +177,7 @@ void Probe::on_pass_start(int64_t step, const DataPass& pass) {
                       .resumed = pass.resumed},
       .may_drop = pass.may_drop,
       .wants_rows = pass.shards > 1 && !std::exchange(rows_taken_[pass.training], true)};
-  if (open.wants_rows && !pass.training) open.observation.dataset = digest_of(pass.dataset);
+  if (open.wants_rows && !pass.training) open.observation.dataset = digest_of_dataset(pass.dataset);
 }
 
 void Probe::on_samples(bool training, const Batch& batch, std::span<const int64_t> indices) {
@@ -196,6 +206,7 @@ void Probe::on_pass_end(bool training, bool whole) {
 
 void Probe::on_noted_step(int64_t step, const torch::nn::Module& module, const StepNotes& notes,
                           int rank, int world_size) {
+  const at::DisableRecordFunctionGuard unwatched;
   if (!open_.contains(true) || open_[true].observation.epoch != notes.epoch) {
     on_pass_end(/*training=*/true, /*whole=*/true);
     on_pass_start(step - 1,
@@ -208,7 +219,7 @@ void Probe::on_noted_step(int64_t step, const torch::nn::Module& module, const S
   }
   on_samples(/*training=*/true, notes.batch != nullptr ? *notes.batch : Batch(), notes.samples);
   on_loss(step - 1, notes.loss);
-  on_optimizer_step(step, module, {.count = world_size});
+  check_noted_step(step, module, notes, rank, world_size);
   // The batch is still alive here, and its size may vary.
   int64_t bytes = outlets_.gpu_bytes();
   if (bytes == 0) return;
@@ -227,6 +238,10 @@ void Probe::on_noted_validation(int64_t step, const Batch& batch, int rank, int 
 void Probe::flush() {
   for (const bool training : {true, false}) on_pass_end(training, /*whole=*/false);
   if (const auto growth = memory_.take_growth()) outlets_.warn(*growth);
+  for (auto& [key, model] : models_) {
+    if (const auto idle = model.updates.take_warning()) outlets_.warn(*idle);
+  }
+  optimizers_.clear();
 }
 
 }  // namespace lockstep::test::internal

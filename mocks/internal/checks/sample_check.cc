@@ -1,8 +1,10 @@
 #include "lockstep/mocks/internal/checks/sample_check.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include <fmt/format.h>
@@ -20,13 +22,30 @@ std::vector<int> ranks_of(const auto& epoch) {
   return ranks;
 }
 
+/// In how many ways a shuffle of the dataset could have given the epoch its samples.
+double possible_orders(const auto& epoch) {
+  constexpr size_t kPlenty = 32;
+  std::unordered_set<int64_t> samples;
+  for (const auto& [shard, entry] : epoch) {
+    for (const int64_t index : entry.second.indices) {
+      if (samples.size() < kPlenty) samples.insert(index);
+    }
+  }
+  const int64_t size =
+      std::max(epoch.begin()->second.second.dataset_size.value_or(0), std::ssize(samples));
+  double orders = 1;
+  for (int64_t i = 0; i < std::ssize(samples); ++i) orders *= static_cast<double>(size - i);
+  return orders;
+}
+
 }  // namespace
 
-void SampleCheck::add(int rank, const PassObservation& pass) {
+void SampleCheck::add(int rank, const PassObservation& pass, const ReplicaCheck& replicas) {
   if (!pass.training) return;
   Epoch& epoch = open_[pass.epoch];
   epoch[pass.shard] = {rank, pass};
   if (std::ssize(epoch) < pass.shards) return;
+  fold_model_parallel_ranks(epoch, replicas);
   const auto same_size = [&](const auto& entry) {
     return entry.second.second.dataset_size == pass.dataset_size;
   };
@@ -36,6 +55,19 @@ void SampleCheck::add(int rank, const PassObservation& pass) {
     pass.contents != 0 ? check_stream(epoch) : check_order(epoch);
   }
   open_.erase(pass.epoch);
+}
+
+// Ranks that hold different parts of one model are meant to work on the same samples.
+void SampleCheck::fold_model_parallel_ranks(Epoch& epoch, const ReplicaCheck& replicas) {
+  std::map<uint64_t, int> first_readers;
+  std::erase_if(epoch, [&](const auto& entry) {
+    const auto& [rank, pass] = entry.second;
+    if (!replicas.is_hand_written(rank)) return false;
+    lockstep::internal::Digest samples;
+    for (const int64_t index : pass.indices) samples.add(index);
+    const int first = first_readers.emplace(samples.add(pass.contents).value(), rank).first->second;
+    return replicas.part_of(first) != replicas.part_of(rank);
+  });
 }
 
 void SampleCheck::check_stream(const Epoch& epoch) {
@@ -70,8 +102,8 @@ void SampleCheck::check_coverage(const Epoch& epoch) {
     }
   }
   // The sampler repeats a few, so that all ranks take equal steps.
-  const int64_t padding =
-      any.resumed ? any.shards - 1 : (any.shards - size % any.shards) % any.shards;
+  const int64_t shards = std::ssize(epoch);
+  const int64_t padding = any.resumed ? shards - 1 : (shards - size % shards) % shards;
   const std::string when = fmt::format("In epoch {}, from step {},", any.epoch, any.first_step);
   constexpr const char* kAdvice = "Give every rank the same shuffling seed, and its own shard.";
   if (repeats > padding) {
@@ -89,24 +121,30 @@ void SampleCheck::check_coverage(const Epoch& epoch) {
 }
 
 void SampleCheck::check_order(const Epoch& epoch) {
-  // Two fair shuffles of fewer samples agree too often.
-  constexpr size_t kFewest = 12;
   const PassObservation& any = epoch.begin()->second.second;
+  if (!any.shuffled) return;
   lockstep::internal::Digest order;
-  size_t samples = 0;
   for (const auto& [shard, entry] : epoch) {
     for (const int64_t index : entry.second.indices) order.add(index);
-    samples += entry.second.indices.size();
   }
-  if (!any.shuffled || samples < kFewest || any.dataset_size.value_or(kFewest) < int64_t{kFewest})
+  if (!order_ || order_->digest != order.value() || order_->last_epoch + 1 != any.epoch) {
+    order_ = {order.value(), any.epoch, any.epoch};
+    ++orders_seen_;
     return;
-  const auto last = std::exchange(last_order_, std::pair(any.epoch, order.value()));
-  if (!last || last->second != order.value() || last->first + 1 != any.epoch) return;
-  report(
-      "same_order", ranks_of(epoch),
-      fmt::format("Epochs {} and {}, from step {}, used the same order although shuffling is on. "
-                  "Give the sampler each epoch's number.",
-                  last->first, any.epoch, any.first_step));
+  }
+  order_->last_epoch = any.epoch;
+
+  // The most that fair shuffles may repeat themselves so by chance. A long run has many tries, so
+  // each later one must be less likely.
+  const double tolerated = 1e-5 / static_cast<double>(orders_seen_);
+  const auto repeats = static_cast<double>(order_->last_epoch - order_->first_epoch);
+  if (std::pow(possible_orders(epoch), -repeats) > tolerated) return;
+  report("same_order", ranks_of(epoch),
+         fmt::format("Epochs {} {} {}, from step {}, used the same order although shuffling is on. "
+                     "Give the sampler each epoch's number. LibTorch's loader keeps a copy of its "
+                     "sampler, which set_epoch on the original does not reach: make a new loader "
+                     "for each epoch.",
+                     order_->first_epoch, repeats > 1 ? "to" : "and", any.epoch, any.first_step));
 }
 
 void SampleCheck::report(const char* code, std::vector<int> ranks, std::string message) {

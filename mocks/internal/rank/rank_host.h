@@ -41,6 +41,7 @@ class RankHost : public Host {
     if (found == backends_.end())
       throw Error("A subgroup needs a parent that this process's host has made.");
     const std::string name = options.backend.empty() ? parent->getBackendName() : options.backend;
+    if (rank_.probe) rank_.probe->on_subgroup(static_cast<int>(options.ranks.size()));
     return adopt(found->second->subgroup(options.ranks, *rank, rules_for(name)));
   }
 
@@ -66,6 +67,7 @@ class RankHost : public Host {
     const auto timeout = lockstep::internal::check_and_get_timeout(options);
     rules_for(options.backend);
     if (rank_.record.job) return timeout;
+    if (rank_.probe) rank_.probe->on_join_without_trainer(rank_.gpus());
     rank_.record.job = {.backend = options.backend,
                         .main_address = options.main_address,
                         .main_port = options.main_port,

@@ -28,7 +28,7 @@ void Recorder::on_job_start(const JobFacts& facts) {
 }
 
 void Recorder::on_train_batch(int64_t index) {
-  if (Probe* probe = live_probe()) probe->measure_memory(step());
+  if (Probe* probe = live_probe()) probe->on_train_batch(step(), rank_.gpus());
   if (ProcessRecord* record = live_record()) {
     record->batches_started = index + 1;
     record->data_ran_out = false;

@@ -29,6 +29,12 @@ class Recorder final : public Observer {
   void on_pass_end(bool training, bool whole) override {
     if (Probe* probe = live_probe()) probe->on_pass_end(training, whole);
   }
+  void on_training_step() override {
+    if (Probe* probe = live_probe()) probe->on_training_step(rank_.gpus());
+  }
+  void on_update(const torch::optim::Optimizer& optimizer) override {
+    if (Probe* probe = live_probe()) probe->on_update(optimizer);
+  }
   void on_loss(const at::Tensor& loss) override {
     if (Probe* probe = live_probe()) probe->on_loss(step(), loss);
   }

@@ -1,0 +1,43 @@
+#include "lockstep/mocks/internal/checks/generator_states.h"
+
+#include <mutex>
+
+#include <ATen/Context.h>
+
+#include "lockstep/mocks/internal/checks/tensor_digest.h"
+
+namespace lockstep::test::internal {
+namespace {
+
+uint64_t digest_of_state(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return digest_of(bytes_of(generator.get_state()));
+}
+
+}  // namespace
+
+GeneratorStates::GeneratorStates(const GpuProcess& gpus) {
+  const auto add = [this](at::Device device) {
+    const at::Generator& generator = at::globalContext().defaultGenerator(device);
+    states_.emplace_back(generator, digest_of_state(generator));
+  };
+  add(at::kCPU);
+  // Counting GPUs would fix CUDA_VISIBLE_DEVICES, which the program may yet set.
+  if (gpus.allocated_bytes() == 0) return;
+  for (int index = 0; index < gpus.device_count(); ++index) {
+    if (gpus.usage(index).allocated_bytes > 0)
+      add({at::kCUDA, static_cast<c10::DeviceIndex>(index)});
+  }
+}
+
+uint64_t GeneratorStates::drawn_from() const {
+  uint64_t digest = 0;
+  for (const auto& [generator, state] : states_) {
+    // The seed tells apart ranks that began alike, and were then given seeds of their own.
+    if (digest_of_state(generator) != state)
+      digest = mix(mix(digest, state), generator.current_seed());
+  }
+  return digest;
+}
+
+}  // namespace lockstep::test::internal
