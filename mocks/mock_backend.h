@@ -51,16 +51,20 @@ class MockBackend : public c10d::Backend {
   bool supportsCoalescing() const override { return target_->supportsCoalescing(); }
   void startCoalescing() override { target_->startCoalescing(); }
   WorkPtr endCoalescing() override { return target_->endCoalescing(); }
-  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override {
     return target_->allreduce_coalesced(tensors, options);
   }
-  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override {
     return target_->allgather_coalesced(outputs, inputs, options);
   }
-  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override {
     return target_->allgather_into_tensor_coalesced(outputs, inputs, options);
   }
-  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) override {
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override {
     return target_->reduce_scatter_tensor_coalesced(outputs, inputs, options);
   }
 

@@ -84,7 +84,9 @@ GpuProcess::GpuProcess(std::shared_ptr<GpuNode> node, GpuProcessOptions options)
 
 GpuProcess::~GpuProcess() { process_->drop_callbacks(); }
 
-gpu_internal::Process& gpu_internal::state_of(const GpuProcess& process) { return *process.process_; }
+gpu_internal::Process& gpu_internal::state_of(const GpuProcess& process) {
+  return *process.process_;
+}
 
 int GpuProcess::device_count() const { return process_->device_count(); }
 

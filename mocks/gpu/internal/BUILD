@@ -34,6 +34,7 @@ lockstep_library(
 lockstep_library(
     name = "backend",
     srcs = [
+        "attention.cc",
         "copy_kernel.cc",
         "cpu_call.cc",
         "cpu_fallback.cc",

@@ -143,8 +143,8 @@ c10::Storage CpuCall::gpu_storage_for(const at::Tensor& cpu) const {
   const c10::Storage& host = cpu.storage();
   if (cpu.use_count() == 1 && host.use_count() == 1) return written(adopt_storage(host, context()));
   return written(adopt_storage({c10::Storage::use_byte_size_t(), host.nbytes(),
-                        c10::GetCPUAllocator()->clone(host.data(), host.nbytes())},
-                       context()));
+                                c10::GetCPUAllocator()->clone(host.data(), host.nbytes())},
+                               context()));
 }
 
 at::Tensor CpuCall::adopt(at::Tensor result) {

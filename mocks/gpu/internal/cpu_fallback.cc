@@ -23,7 +23,6 @@
 namespace lockstep::test::gpu_internal {
 namespace {
 
-
 /// Looks through optionals and lists.
 bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
   return type->kind() == kind ||
@@ -69,10 +68,10 @@ class Plan {
       const bool written = schema.is_mutable({c10::SchemaArgType::input, i});
       tensors_.push_back({
           .position = i,
-          .access = argument.is_out() ? CpuCall::Access::kResize
-                    : written         ? CpuCall::Access::kWrite
+          .access = argument.is_out()                  ? CpuCall::Access::kResize
+                    : written                          ? CpuCall::Access::kWrite
                     : argument.alias_info() != nullptr ? CpuCall::Access::kView
-                                      : CpuCall::Access::kRead,
+                                                       : CpuCall::Access::kRead,
           .accepts_cpu_scalar = !written && accepts_cpu_scalars(schema),
           .accepts_cpu_tensor = accepts_cpu_tensors(schema, argument),
       });

@@ -71,8 +71,10 @@ void HostWatch::pause(bool paused) {
 void HostWatch::switch_as_needed() {
   const bool on = has_work_ && !paused_;
   if (switched_on_ == on || switched_on_.exchange(on) == on) return;
-  static const at::CallbackHandle handle = at::addGlobalCallback(
-      at::RecordFunctionCallback(on_operator).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
+  static const at::CallbackHandle handle =
+      at::addGlobalCallback(at::RecordFunctionCallback(on_operator)
+                                .needsInputs(true)
+                                .scopes({at::RecordScope::FUNCTION}));
   static std::mutex mutex;
   static int watchers = 0;
   const std::scoped_lock lock(mutex);

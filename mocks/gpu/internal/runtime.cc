@@ -187,6 +187,7 @@ bool register_virtual_gpus() {
     register_storage_kernels(*aten);
     register_copy_kernel(*aten);
     register_cuda_only_kernels(*aten);
+    register_attention(*aten);
     register_cpu_fallback(*aten);
     return true;
   }();

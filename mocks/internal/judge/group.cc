@@ -89,7 +89,8 @@ std::optional<Match> Group::post(const std::shared_ptr<Request>& request) {
 Requests Group::connect(const std::shared_ptr<Request>& request) {
   const int rank = request->rank;
   const int peer = request->summary.root;
-  const Ends ends = request->between_two ? Ends(std::min(rank, peer), std::max(rank, peer)) : Ends(-1, -1);
+  const Ends ends =
+      request->between_two ? Ends(std::min(rank, peer), std::max(rank, peer)) : Ends(-1, -1);
   const auto meeting = connecting_.try_emplace({ends, connections_made_[{ends, rank}]++}).first;
   meeting->second.push_back(request);
   const int needed = !request->between_two ? size() : rank == peer ? 1 : 2;
@@ -202,10 +203,12 @@ void Group::note_call_sites(const Requests& requests) {
   if (other == requests.end()) return;
   const std::string here = describe_site(first.site);
   const std::string there = describe_site((*other)->summary.site);
-  warn_once({"call_sites_differ",
-      fmt::format("{} paired rank {} at {} with rank {} at {}. Check that they are meant to meet.",
-                  describe_call(first), members_.front()->rank(), here,
-                  members_[(*other)->rank]->rank(), there)}, here + there);
+  warn_once(
+      {"call_sites_differ",
+       fmt::format("{} paired rank {} at {} with rank {} at {}. Check that they are meant to meet.",
+                   describe_call(first), members_.front()->rank(), here,
+                   members_[(*other)->rank]->rank(), there)},
+      here + there);
 }
 
 // A rank with no data may stand in for its backward pass on purpose, so this too is a finding.
@@ -219,13 +222,16 @@ void Group::note_passes(const Requests& requests) {
     const std::string site = describe_site(request.summary);
     return site.empty() ? site : " at " + site;
   };
-  warn_once({"passes_differ",
-             fmt::format("{} paired the backward pass of rank {}{} with a call that rank {} made outside one{}. "
-                         "A rank whose loss does not depend on a collective's result skips it in backward, and its next collective takes the place. "
-                         "Let the result reach the loss on every rank, if only times zero.",
-                         describe_call((*inside)->summary), members_[(*inside)->rank]->rank(), place(**inside),
-                         members_[(*outside)->rank]->rank(), place(**outside))},
-            "passes" + place(**inside) + place(**outside));
+  warn_once(
+      {"passes_differ",
+       fmt::format(
+           "{} paired the backward pass of rank {}{} with a call that rank {} made outside one{}. "
+           "A rank whose loss does not depend on a collective's result skips it in backward, and "
+           "its next collective takes the place. "
+           "Let the result reach the loss on every rank, if only times zero.",
+           describe_call((*inside)->summary), members_[(*inside)->rank]->rank(), place(**inside),
+           members_[(*outside)->rank]->rank(), place(**outside))},
+      "passes" + place(**inside) + place(**outside));
 }
 
 void Group::warn_once(const Warning& warning, const std::string& key) {

@@ -18,7 +18,8 @@ class Judge {
   Judge& operator=(const Judge&) = delete;
 
   std::shared_ptr<Group> make_group(Rules rules, std::vector<ProcessRecord*> members) {
-    return groups_.emplace_back(std::make_shared<Group>(*this, groups_made(), rules, std::move(members)));
+    return groups_.emplace_back(
+        std::make_shared<Group>(*this, groups_made(), rules, std::move(members)));
   }
   int groups_made() const { return static_cast<int>(groups_.size()); }
 

@@ -66,7 +66,8 @@ std::optional<Crossing> LaunchOrder::find_circle(const Meeting& start) {
            next != queue->entries.end() && next->first <= queue->last_met; ++next) {
         const auto& [launch, meeting] = next->second;
         if (!meeting || launch == request->launch) continue;
-        if (reached.try_emplace(meeting.get(), Step{open.front(), queue, request.get(), next->first})
+        if (reached
+                .try_emplace(meeting.get(), Step{open.front(), queue, request.get(), next->first})
                 .second) {
           open.push_back(meeting.get());
         }

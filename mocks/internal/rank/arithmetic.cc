@@ -81,7 +81,7 @@ void exchange(Calls calls) {
 
 at::Tensor contribution(const Call& call, int64_t ranks, Rules rules) {
   const bool scatters = call.operation == Operation::kReduceScatter;
-  at::Tensor values = !scatters    ? call.inputs.front()
+  at::Tensor values = !scatters   ? call.inputs.front()
                       : call.flat ? call.inputs.front().reshape(-1)
                                   : joined(call.inputs);
   if (call.reduce_operator == c10d::ReduceOp::PREMUL_SUM) return values * call.factor;

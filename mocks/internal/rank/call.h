@@ -27,7 +27,7 @@ struct Call {
   bool is_async = true;
   c10d::ReduceOp reduce_operator;
   double factor = 1;  ///< Of a PREMUL_SUM, as it was when the call was made.
-  int root = -1;  ///< Or the peer of a send or recv, where -1 means any.
+  int root = -1;      ///< Or the peer of a send or recv, where -1 means any.
   int tag = 0;
   std::vector<int64_t> barrier_devices;
   std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
@@ -53,21 +53,25 @@ class CallBackend : public c10d::Backend {
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) final;
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) final;
-  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) final;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) final;
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) final;
   WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) final;
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
                           const c10d::AllgatherOptions& options) final;
-  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) final;
-  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) final;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) final;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) final;
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) final;
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& options) final;
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ReduceScatterOptions& options) final;
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& options) final;
-  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) final;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) final;
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) final;
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
                         std::vector<int64_t>& input_splits,
@@ -89,7 +93,8 @@ class CallBackend : public c10d::Backend {
   int checked_rank(int64_t rank) const;
   Tensors one_per_rank(const TensorLists& lists, const Tensors& like) const;
   Call flat_call(Operation operation, const at::Tensor& output, const at::Tensor& input) const;
-  std::vector<Call> flat_calls(Operation operation, const Tensors& outputs, const Tensors& inputs) const;
+  std::vector<Call> flat_calls(Operation operation, const Tensors& outputs,
+                               const Tensors& inputs) const;
   Tensors pieces(const at::Tensor& tensor, const std::vector<int64_t>& rows) const;
 };
 

@@ -30,8 +30,9 @@ std::optional<Warning> view_as_backend_does(Rules rules, const CallSummary& summ
         (share.storage_offset() + share.numel()) * share.itemsize() <= share.storage().nbytes(),
         cause, " It would write past the tensor's memory. Pass a contiguous copy.");
     warning = {"strided_collective",
-               cause + " It gives wrong values and overwrites the elements in between. Pass a "
-                       "contiguous copy, and copy the result back."};
+               cause +
+                   " It gives wrong values and overwrites the elements in between. Pass a "
+                   "contiguous copy, and copy the result back."};
   }
   for (auto* side : {&call.inputs, &call.outputs}) {
     for (at::Tensor& tensor : *side) {

@@ -25,10 +25,11 @@ std::string_view cure_of(const Race& race) {
   if (race.earlier.is_collective)
     return "Call wait() on it first, on the stream that uses the tensor.";
   if (race.later.on_host || race.later.is_collective) {
-    return race.later.on_host ? "Synchronize with the copy first: with its stream, or with an event "
-                                "recorded after it."
-                              : "A collective waits only for the current stream, so make that one "
-                                "wait for the other first.";
+    return race.later.on_host
+               ? "Synchronize with the copy first: with its stream, or with an event "
+                 "recorded after it."
+               : "A collective waits only for the current stream, so make that one "
+                 "wait for the other first.";
   }
   return "Make this stream wait for an event that the other records afterwards.";
 }
@@ -64,11 +65,12 @@ void warn_of_races(std::span<const Race> races, std::vector<Warning>& warnings) 
 }
 
 Warning describe_pending(std::span<const gpu_internal::DeferredPtr> calls) {
-  return {"pending_at_exit",
-          fmt::format("The process ended without waiting for {}{}. Its exit can cut such a call off "
-                      "while other ranks still need it. Call wait() on every call that is started.",
-                      calls.front()->describe(),
-                      calls.size() > 1 ? fmt::format(" and {} more", calls.size() - 1) : "")};
+  return {
+      "pending_at_exit",
+      fmt::format("The process ended without waiting for {}{}. Its exit can cut such a call off "
+                  "while other ranks still need it. Call wait() on every call that is started.",
+                  calls.front()->describe(),
+                  calls.size() > 1 ? fmt::format(" and {} more", calls.size() - 1) : "")};
 }
 
 }  // namespace lockstep::test::internal

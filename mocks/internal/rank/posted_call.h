@@ -1,4 +1,5 @@
-// A rank's call from when the judge is told of it until its values are there. Each mode has its own.
+// A rank's call from when the judge is told of it until its values are there. Each mode has its
+// own.
 #pragma once
 
 #include <chrono>

@@ -39,7 +39,9 @@ class QueuedWork final : public c10d::Work {
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
   std::exception_ptr exception() const override;
-  int sourceRank() const override { return launch_.calls.empty() ? -1 : launch_.calls[0]->source(); }
+  int sourceRank() const override {
+    return launch_.calls.empty() ? -1 : launch_.calls[0]->source();
+  }
   std::vector<at::Tensor> result() override { return launch_.outputs; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 

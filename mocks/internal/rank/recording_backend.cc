@@ -34,10 +34,14 @@ struct Use {
   size_t call;
 };
 
-void add_uses(const Call& call, size_t index, int rank, Rules rules, c10::SmallVectorImpl<Use>& uses) {
+void add_uses(const Call& call, size_t index, int rank, Rules rules,
+              c10::SmallVectorImpl<Use>& uses) {
   if (call.is_in_place()) {
     // Gloo's reduce uses every rank's tensor as scratch space.
-    const bool only_gives = call.operation == Operation::kBroadcast ? call.root == rank : call.operation == Operation::kReduce && call.root != rank && rules == Rules::kNccl;
+    const bool only_gives =
+        call.operation == Operation::kBroadcast
+            ? call.root == rank
+            : call.operation == Operation::kReduce && call.root != rank && rules == Rules::kNccl;
     return uses.push_back({call.outputs.front(), !only_gives, index});
   }
   for (const at::Tensor& input : call.inputs) uses.push_back({input, false, index});
@@ -207,8 +211,8 @@ CallBackend::WorkPtr RecordingBackend::launch(std::span<Described> calls, Rank& 
   const bool watched = summary.device.is_cpu() && is_worth_watching(summary);
   const bool on_current_stream = rules_ == Rules::kNccl && !calls.back().call.is_async;
   // Gloo's barrier leaves out transfers, and its flat reduce-scatter ends only inside wait().
-  const bool barrier_waits = rules_ == Rules::kGloo && !is_transfer(first.operation) &&
-                             !(first.flat && first.reduces());
+  const bool barrier_waits =
+      rules_ == Rules::kGloo && !is_transfer(first.operation) && !(first.flat && first.reduces());
   const bool honours_timeout = rules_ == Rules::kGloo && first.timeout != c10d::kUnsetTimeout;
   const auto timeout = honours_timeout ? first.timeout : timeout_;
 

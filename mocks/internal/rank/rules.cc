@@ -19,23 +19,27 @@ void enforce_nccl(const Call& call, const at::Tensor& tensor) {
   const std::string_view name = to_string(call.operation);
   TORCH_CHECK_VALUE(tensor.is_cuda(), "NCCL takes only CUDA tensors, but ", name, " got one on ",
                     tensor.device(), ".");
-  TORCH_CHECK_VALUE(is_transfer(call.operation) ? tensor.is_non_overlapping_and_dense()
-                                      : tensor.is_contiguous(tensor.suggest_memory_format()),
+  TORCH_CHECK_VALUE(is_transfer(call.operation)
+                        ? tensor.is_non_overlapping_and_dense()
+                        : tensor.is_contiguous(tensor.suggest_memory_format()),
                     "NCCL takes only contiguous tensors, but ", name, " got strides ",
                     tensor.strides(), " for sizes ", tensor.sizes(), ".");
   const at::ScalarType dtype = tensor.scalar_type();
   TORCH_CHECK_TYPE(!is_exotic_integer(dtype), "NCCL has no ", describe_dtype(dtype), ".");
   TORCH_CHECK_VALUE(call.operation != Operation::kRecv || call.root >= 0,
                     "NCCL cannot receive from any source. Name the sender.");
-  TORCH_CHECK_TYPE(!tensor.is_complex() || !(is_transfer(call.operation) || call.operation == Operation::kReduceScatter),
+  TORCH_CHECK_TYPE(!tensor.is_complex() || !(is_transfer(call.operation) ||
+                                             call.operation == Operation::kReduceScatter),
                    "NCCL takes no complex tensors in ", name, ". Pass view_as_real of it.");
   if (!call.reduces()) return;
   const Op op = call.reduce_operator;
   TORCH_CHECK_VALUE(!is_bitwise(op), "NCCL cannot reduce by ", to_string(call.reduce_operator),
                     ".");
   TORCH_CHECK_TYPE(op != Op::AVG || dtype != at::kBool, "NCCL cannot reduce bool by AVG.");
-  TORCH_CHECK_TYPE(op != Op::PREMUL_SUM || dtype != at::kBFloat16,
-                   "NCCL takes bfloat16 in a PREMUL_SUM, but PyTorch hands it the factor as a float32, which it misreads: 0.5 gives zeros. Scale the tensor first, or use AVG.");
+  TORCH_CHECK_TYPE(
+      op != Op::PREMUL_SUM || dtype != at::kBFloat16,
+      "NCCL takes bfloat16 in a PREMUL_SUM, but PyTorch hands it the factor as a float32, which it "
+      "misreads: 0.5 gives zeros. Scale the tensor first, or use AVG.");
   TORCH_CHECK_TYPE(
       op != Op::PREMUL_SUM || dtype == at::kHalf || dtype == at::kFloat || dtype == at::kDouble,
       "NCCL reduces only float16, float32 and float64 by PREMUL_SUM.");
@@ -78,14 +82,17 @@ void enforce_on_whole(Rules rules, const Call& call) {
     TORCH_CHECK_VALUE(!is_all_gather || !call.is_coalesced || rules == Rules::kGloo,
                       "NCCL has no allgather_coalesced. Use allgather_into_tensor_coalesced.");
     TORCH_CHECK_VALUE((rules == Rules::kNccl && call.root < 0) || !call.is_uneven(),
-                      "Expected every tensor in the list of ", name, " to be ", share.dtype(), share.sizes(),
+                      "Expected every tensor in the list of ", name, " to be ", share.dtype(),
+                      share.sizes(),
                       ". Only NCCL's all_gather and reduce_scatter take unequal parts.");
     return;
   }
   const at::Tensor& whole = call.whole().front();
-  TORCH_CHECK_VALUE(rules == Rules::kNccl || (share.dim() > 0 && whole.dim() == share.dim() && whole.sizes().slice(1) == share.sizes().slice(1)),
-                    "Gloo's flat ", name, " joins the ranks' parts along their first dimension, so a part of ", share.sizes(),
-                    " does not fit a whole of ", whole.sizes(), ". Pass view(-1) of both.");
+  TORCH_CHECK_VALUE(
+      rules == Rules::kNccl || (share.dim() > 0 && whole.dim() == share.dim() &&
+                                whole.sizes().slice(1) == share.sizes().slice(1)),
+      "Gloo's flat ", name, " joins the ranks' parts along their first dimension, so a part of ",
+      share.sizes(), " does not fit a whole of ", whole.sizes(), ". Pass view(-1) of both.");
 }
 
 }  // namespace

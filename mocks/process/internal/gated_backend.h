@@ -28,7 +28,8 @@ class GatedBackend final : public RecordingBackend {
   Rank& caller() override { return process_; }
   PostedCalls post(std::span<Described> calls, std::chrono::milliseconds timeout) override;
   std::function<void(GatedCall&)> on_gloo(Call call) const;
-  void queue_on_nccl(std::span<Described> calls, std::span<const std::shared_ptr<GatedCall>> posted);
+  void queue_on_nccl(std::span<Described> calls,
+                     std::span<const std::shared_ptr<GatedCall>> posted);
   /// Otherwise Gloo carries the calls, under NCCL's rules if the job chose those.
   bool uses_real_nccl() const {
     return rules() == Rules::kNccl && process_.mode() == RunMode::kGpu;

@@ -96,7 +96,8 @@ void StandIn::handle(const message::Post& message, int64_t id) {
 }
 
 void StandIn::handle(const message::Wait& message) {
-  if (const auto pending = process_.unfinished(message.call)) process_.wait_for(*pending, message.how);
+  if (const auto pending = process_.unfinished(message.call))
+    process_.wait_for(*pending, message.how);
 }
 
 void StandIn::handle(const message::Poll& message) {

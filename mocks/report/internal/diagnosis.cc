@@ -109,15 +109,17 @@ Failure diagnose_failure(const Records& records, const ProcessRecord& first) {
   // Of the ranks that failed in the same way, the lowest speaks, so that the schedule does not.
   const ProcessRecord* speaker = &first;
   for (const ProcessRecord* process : records) {
-    if (process->failure && !process->lost_partner_in && process->failure->outcome == first.failure->outcome &&
-        process->step == first.step && process->rank() < speaker->rank()) {
+    if (process->failure && !process->lost_partner_in &&
+        process->failure->outcome == first.failure->outcome && process->step == first.step &&
+        process->rank() < speaker->rank()) {
       speaker = process;
     }
   }
   std::vector<int> alike;
   FoldedRows others;
   for (const ProcessRecord* process : records) {
-    if (process->failure && (!process->lost_partner_in || process == speaker) && process->failure->message == speaker->failure->message) {
+    if (process->failure && (!process->lost_partner_in || process == speaker) &&
+        process->failure->message == speaker->failure->message) {
       alike.push_back(process->rank());
     } else {
       add_state(others, *process, "");
@@ -157,12 +159,16 @@ Failure diagnose_crossing(const Crossing& crossing) {
   bool only_transfers = true;
   for (const auto& [process, earlier, later] : crossing) {
     rows.add(*process, "starts " + with_site(earlier), "before " + with_site(later));
-    only_transfers = only_transfers && is_transfer(earlier.operation) && is_transfer(later.operation);
+    only_transfers =
+        only_transfers && is_transfer(earlier.operation) && is_transfer(later.operation);
   }
   return verdict(Outcome::kDeadlock, "the ranks start NCCL calls in orders that cross", rows,
                  only_transfers
-                     ? "NCCL runs sends and receives in the order in which they are started, wherever wait() is called. Put them between startCoalescing and endCoalescing, or let one rank receive first."
-                     : "A GPU may run such calls one at a time, wherever wait() is called. Start the calls of all groups in one order on every rank.");
+                     ? "NCCL runs sends and receives in the order in which they are started, "
+                       "wherever wait() is called. Put them between startCoalescing and "
+                       "endCoalescing, or let one rank receive first."
+                     : "A GPU may run such calls one at a time, wherever wait() is called. Start "
+                       "the calls of all groups in one order on every rank.");
 }
 
 Failure diagnose_deadlock(const Records& records, bool timed_out) {
@@ -195,9 +201,12 @@ Failure diagnose_deadlock(const Records& records, bool timed_out) {
   } else if (timed_out) {
     advice = "Raise the timeout, or find out why the stalled ranks are slow.";
   } else if (std::ranges::any_of(records, [&](const ProcessRecord* process) {
-               return process->connecting && (waiting.size() > 1 || process->waiting_in->sequence != 1);
+               return process->connecting &&
+                      (waiting.size() > 1 || process->waiting_in->sequence != 1);
              })) {
-    advice += " NCCL's first call on a GPU holds the host until its partners make theirs: the peer of a lone send or recv, and otherwise the whole group.";
+    advice +=
+        " NCCL's first call on a GPU holds the host until its partners make theirs: the peer of a "
+        "lone send or recv, and otherwise the whole group.";
   }
   return verdict(Outcome::kDeadlock,
                  call + (timed_out ? " timed out" : " waits for ranks that will never join"), rows,

@@ -45,7 +45,8 @@ void complete_match(World& world, const Group& group, const Match& match, Ready&
     std::vector<const Call*> calls;
     calls.reserve(match.requests.size());
     for (const auto& request : match.requests) calls.push_back(&pending_of(request).call);
-    summary.operation == Operation::kSend ? transfer(*calls[0], *calls[1]) : perform(group.rules(), calls);
+    summary.operation == Operation::kSend ? transfer(*calls[0], *calls[1])
+                                          : perform(group.rules(), calls);
   }
   if (summary.operation == Operation::kSend) pending_of(match.requests[1]).source = first.rank;
 
@@ -71,7 +72,8 @@ void complete_match(World& world, const Group& group, const Match& match, Ready&
 }
 
 void hold_until_ready(World& world, const Group& group, Match match, Ready& ready) {
-  const Held held = world.held_matches.insert(world.held_matches.end(), {&group, std::move(match), 1});
+  const Held held =
+      world.held_matches.insert(world.held_matches.end(), {&group, std::move(match), 1});
   for (const auto& request : held->match.requests) {
     if (held->match.error) break;
     if (request->connects) {

@@ -131,11 +131,13 @@ bool SimulatedProcess::lose_partner(Pending& pending) {
   const ProcessRecord* dead = world_.has_deaths ? pending.group->dead_partner(pending) : nullptr;
   if (dead == nullptr || record.killed) return false;
   if (!record.lost_partner_in) record.lost_partner_in = pending.summary;
-  const std::string message = fmt::format("Connection closed by peer: {} needs rank {}, which has died.",
-                                          describe_call(pending.summary), dead->rank());
-  pending.error = pending.group->rules() == Rules::kGloo
-                      ? std::make_exception_ptr(std::runtime_error(message))
-                      : std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, message));
+  const std::string message =
+      fmt::format("Connection closed by peer: {} needs rank {}, which has died.",
+                  describe_call(pending.summary), dead->rank());
+  pending.error =
+      pending.group->rules() == Rules::kGloo
+          ? std::make_exception_ptr(std::runtime_error(message))
+          : std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, message));
   complete(pending);
   return true;
 }

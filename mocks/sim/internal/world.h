@@ -34,7 +34,7 @@ struct World {
   bool has_deaths = false;
   int watching_for_deaths = 0;  ///< How many processes wait in a way that would notice one.
   bool came_too_late = false;   ///< Some calls met only after NCCL's watchdog would have ended one.
-  Time last_stamp{};  ///< Of the latest entry in any lane.
+  Time last_stamp{};            ///< Of the latest entry in any lane.
   std::vector<std::vector<std::string>> commands;
   std::vector<Assertion> assertions;                ///< That have failed.
   std::pair<std::string, at::Tensor> made_for_all;  ///< The last of Host::same_on_every_rank.
