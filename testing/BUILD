@@ -131,19 +131,36 @@ lockstep_library(
     alwayslink = True,
 )
 
+lockstep_library(
+    name = "conformance",
+    testonly = True,
+    hdrs = [
+        "internal/conformance.h",
+        "internal/streams.h",
+    ],
+    visibility = ["//:__subpackages__"],
+    deps = [
+        ":gates",
+        ":matchers",
+        ":pool",
+    ],
+)
+
 lockstep_test(
     name = "simulation_test",
     size = "medium",
     srcs = [
+        "conformance_order_test.cc",
         "conformance_test.cc",
+        "conformance_values_test.cc",
+        "races_test.cc",
+        "random_overlap_test.cc",
         "simulation_test.cc",
         "verdicts_test.cc",
     ],
     tags = ["gpu_tests"],
     deps = [
-        ":gates",
-        ":matchers",
-        ":pool",
+        ":conformance",
         ":run",
     ],
 )

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <map>
 #include <numeric>
 #include <vector>
 
@@ -12,24 +11,10 @@
 #include <torch/torch.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/host/host.h"
-#include "lockstep/testing/gates.h"
-#include "lockstep/testing/matchers.h"
-#include "lockstep/testing/pool.h"
+#include "lockstep/testing/internal/conformance.h"
 
-namespace lockstep::test {
+namespace lockstep::test::conformance {
 namespace {
-
-using Op = Communicator::Op;
-using Tensors = std::vector<at::Tensor>;
-using TensorLists = std::vector<Tensors>;
-using Numbers = std::vector<double>;
-
-constexpr int kLength = 6;
-
-bool is_nccl(const Communicator& ranks) {
-  return ranks.process_group()->getBackendName() == "nccl";
-}
 
 const std::vector<at::ScalarType> kDtypes = {at::kBool,     at::kByte,  at::kChar,
                                              at::kInt,      at::kLong,  at::kHalf,
@@ -85,32 +70,6 @@ Numbers reduced(at::ScalarType dtype, Op op, int world_size, int to = 0) {
   return totals;
 }
 
-// Conversion truncates an integer's average, and makes a sum of bools their OR.
-at::Tensor on(const Communicator& ranks, at::ScalarType dtype, const Numbers& numbers) {
-  return torch::tensor(numbers, at::kDouble).to(dtype).to(ranks.device());
-}
-
-at::Tensor blank(const Communicator& ranks, at::ScalarType dtype, int64_t length = kLength) {
-  return torch::zeros({length}, torch::dtype(dtype).device(ranks.device()));
-}
-
-Tensors for_each_rank(const Communicator& ranks, const std::function<at::Tensor(int)>& make) {
-  Tensors tensors;
-  tensors.reserve(ranks.world_size());
-  for (int rank = 0; rank < ranks.world_size(); ++rank) tensors.push_back(make(rank));
-  return tensors;
-}
-
-// The tolerance allows for the rounding of an average.
-void expect_values(const at::Tensor& actual, const Numbers& numbers) {
-  const at::Tensor expected = torch::tensor(numbers, at::kDouble).to(actual.scalar_type());
-  const double tolerance = actual.element_size() == 2 ? 1.0 / 128 : 1e-6;
-  EXPECT_TRUE(at::allclose(actual.cpu().to(at::kDouble), expected.to(at::kDouble), tolerance))
-      << actual.dtype() << '\n'
-      << actual.cpu() << "\nis not\n"
-      << expected;
-}
-
 void for_each_reduction(const Communicator& ranks,
                         const std::function<void(at::ScalarType, Op)>& body) {
   for (const at::ScalarType dtype : kDtypes) {
@@ -119,64 +78,6 @@ void for_each_reduction(const Communicator& ranks,
       body(dtype, op);
     }
   }
-}
-
-struct Subject {
-  RanksOptions ranks;
-  /// The real host's own group, with none of the harness's checks in front of it.
-  bool bare = false;
-};
-
-Host* real_host = nullptr;
-
-void on_bare_backend(const Communicator& ranks, void (*body)(const Communicator&)) {
-  const ScopedHost scope(*real_host);
-  // One for the life of a pool's worker.
-  static const Communicator bare(
-      real_host->init_process_group(
-          {.backend = ranks.process_group()->getBackendName(),
-           .rank = ranks.rank(),
-           .world_size = ranks.world_size(),
-           .main_port = static_cast<int>(ranks.broadcast_value(real_host->free_port()).toInt())}),
-      ranks.device());
-  body(bare);
-}
-
-class Conformance : public ::testing::TestWithParam<Subject> {
- protected:
-  void SetUp() override {
-    real_host = &current_host();
-    const RanksOptions& options = GetParam().ranks;
-    if (options.mode != RunMode::kGpu) return;
-    LOCKSTEP_SKIP_UNLESS({.min_gpus = options.world_size, .backend = options.backend});
-  }
-
-  template <typename Body>
-  static void on_every_rank(Body body) {
-    const auto& [options, bare] = GetParam();
-    if (options.mode == RunMode::kSim) {
-      EXPECT_THAT(run_ranks(options, body), Completed());
-      return;
-    }
-    static std::map<std::string, Pool> pools;
-    Pool& pool = pools.try_emplace(options.backend + std::to_string(options.world_size), options)
-                     .first->second;
-    EXPECT_THAT(bare ? pool.run([](const Communicator& ranks) { on_bare_backend(ranks, Body()); })
-                     : pool.run(body),
-                Completed());
-  }
-};
-
-// For rules that only one backend has.
-class Gloo : public Conformance {};
-class Nccl : public Conformance {};
-
-// LibTorch's own function for this has different names in different releases.
-c10d::ReduceOp premultiplied_sum(const auto& factor) {
-  c10d::ReduceOp op;
-  op.op_ = c10d::ReduceOp::PREMUL_SUM;
-  op.supplement_ = c10::make_intrusive<c10d::NCCLPreMulSumSupplement>(factor);
-  return op;
 }
 
 TEST_P(Conformance, BroadcastCopiesFromAnyRoot) {
@@ -417,8 +318,14 @@ TEST_P(Conformance, RefusesArgumentsThatDoNotFitEachOther) {
     EXPECT_THROW(ranks.broadcast(input, ranks.world_size()), c10::Error);
     at::Tensor too_long = blank(ranks, at::kFloat, (kLength + 1) * ranks.world_size());
     EXPECT_THROW(ranks.process_group()->_allgather_base(too_long, input), c10::Error);
-    Tensors inputs{input};
-    TensorLists too_many{Tensors(ranks.world_size() + 1, input)};
+  });
+}
+
+TEST_P(Conformance, RefusesToGatherIntoTooLongAList) {
+  if (GetParam().ranks.mode == RunMode::kGpu) GTEST_SKIP() << "Real NCCL does not check the length.";
+  on_every_rank([](const Communicator& ranks) {
+    Tensors inputs{blank(ranks, at::kFloat)};
+    TensorLists too_many{Tensors(ranks.world_size() + 1, inputs[0])};
     EXPECT_THROW(ranks.process_group()->allgather(too_many, inputs), c10::Error);
   });
 }
@@ -561,4 +468,4 @@ INSTANTIATE_TEST_SUITE_P(Gpu, Conformance, ValuesIn(gated()), name_of);
 INSTANTIATE_TEST_SUITE_P(Gpu, Nccl, ValuesIn(gated()), name_of);
 
 }  // namespace
-}  // namespace lockstep::test
+}  // namespace lockstep::test::conformance

@@ -19,10 +19,12 @@ std::vector<Tensor> train(c10::Device device, torch::Dtype dtype, const Make& ma
                           const Tensor& input, const Loss& loss_of) {
   torch::manual_seed(1);
   auto model = make();
-  for (auto& tensor : model->parameters()) tensor.set_data(tensor.to(device, dtype));
-  for (auto& tensor : model->buffers()) {
-    tensor.set_data(tensor.to(device, tensor.is_floating_point() ? dtype : tensor.scalar_type()));
-  }
+  const auto moved = [&](const Tensor& tensor) {
+    return tensor.to(device, tensor.is_floating_point() ? dtype : tensor.scalar_type(),
+                     /*non_blocking=*/true);
+  };
+  for (auto& tensor : model->parameters()) tensor.set_data(moved(tensor));
+  for (auto& tensor : model->buffers()) tensor.set_data(moved(tensor));
   torch::optim::Adam optimizer(model->parameters(), 0.01);
   torch::manual_seed(2);
 
@@ -30,7 +32,7 @@ std::vector<Tensor> train(c10::Device device, torch::Dtype dtype, const Make& ma
   for (int step = 0; step < 3; ++step) {
     optimizer.zero_grad();
     const Tensor loss =
-        loss_of(model, input.to(device, input.is_floating_point() ? dtype : input.scalar_type()));
+        loss_of(model, moved(input));
     loss.backward();
     optimizer.step();
     record.push_back(loss.detach());

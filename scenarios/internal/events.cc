@@ -7,6 +7,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/scenarios/internal/fields.h"
+#include "lockstep/scenarios/internal/overlap_mistakes.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -52,17 +53,26 @@ class EventReader {
       const std::chrono::duration<double> seconds(needed("duration").get<double>());
       return actions::stall(std::chrono::round<std::chrono::nanoseconds>(seconds));
     }
-    const std::map<std::string, Action (*)()> plain{
-        {"save_checkpoint", actions::save_checkpoint},
-        {"stop", actions::stop},
-        {"detach_loss", actions::detach_loss},
-        {"nan_loss", actions::nan_loss},
-        {"perturb_weights", actions::perturb_weights},
-        {"throw", actions::throw_exception},
-        {"kill", actions::kill},
-        {"partition", actions::partition},
-        {"kill_during_checkpoint", actions::kill_during_checkpoint}};
-    return plain.at(name)();
+    if (name == "swap") return swap_with_neighbour(from_.value("grouped", false));
+    static const std::map<std::string, Action> plain{
+        {"save_checkpoint", actions::save_checkpoint()},
+        {"stop", actions::stop()},
+        {"detach_loss", actions::detach_loss()},
+        {"nan_loss", actions::nan_loss()},
+        {"perturb_weights", actions::perturb_weights()},
+        {"throw", actions::throw_exception()},
+        {"kill", actions::kill()},
+        {"partition", actions::partition()},
+        {"kill_during_checkpoint", actions::kill_during_checkpoint()},
+        {"touch_before_wait", touch_before_wait},
+        {"forget_wait", forget_wait},
+        {"read_copy_early", read_copy_early},
+        {"race_streams", race_streams},
+        {"free_while_in_use", free_while_in_use},
+        {"cross_groups", cross_groups},
+        {"reduce_strided", reduce_strided},
+        {"skip_backward_collective", skip_backward_collective}};
+    return plain.at(name);
   }
 
   const Json& needed(const char* key) const {

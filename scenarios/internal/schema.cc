@@ -260,7 +260,7 @@ Json event() {
           {"do",
            keyword({"barrier", "all_reduce", "all_gather", "log", "save_checkpoint", "stop",
                     "detach_loss", "nan_loss", "perturb_weights", "allocate", "throw", "kill",
-                    "signal", "stall", "partition", "kill_during_checkpoint"}),
+                    "signal", "stall", "partition", "kill_during_checkpoint", "touch_before_wait", "forget_wait", "read_copy_early", "race_streams", "free_while_in_use", "swap", "cross_groups", "reduce_strided", "skip_backward_collective"}),
            ""},
           {"step", integer(0), "Fires before the batch that follows so many optimizer steps."},
           {"ranks", list(rank()), "All by default."},
@@ -276,6 +276,7 @@ Json event() {
           {"bytes", quantity("size"), "", {"allocate"}},
           {"name", text(), "Such as SIGUSR1.", {"signal"}},
           {"duration", quantity("duration"), "", {"stall"}},
+          {"grouped", boolean(), "The send and the recv are coalesced.", {"swap"}},
       },
       "do");
   return with(type, "required", Names{"do"});

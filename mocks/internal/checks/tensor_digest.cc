@@ -6,12 +6,16 @@
 #include <span>
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 
 #include "lockstep/framework/strategies/internal/placeholder.h"
 #include "lockstep/mocks/gpu/virtual_gpus.h"
 
 namespace lockstep::test::internal {
 namespace {
+
+/// A look by the checks is no access of the program's, and must not count as a race.
+using NoAccess = at::DisableRecordFunctionGuard;
 
 // Without an early exit, so that it is vectorized.
 template <typename T>
@@ -36,16 +40,21 @@ bool has_values(const at::Tensor& tensor) {
 
 at::Tensor on_host(const at::Tensor& tensor) {
   if (tensor.is_cpu() && tensor.is_contiguous()) return tensor;
+  const NoAccess only_looks;
   return cpu_alias(tensor).contiguous();
 }
 
 bool is_finite(const at::Tensor& host) {
   if (host.scalar_type() == at::kFloat) return all_finite<float>(host);
   if (host.scalar_type() == at::kDouble) return all_finite<double>(host);
+  const NoAccess only_looks;
   return !host.is_floating_point() || all_finite<float>(host.detach().to(at::kFloat));
 }
 
-bool is_zero(const at::Tensor& host) { return !host.detach().any().item<bool>(); }
+bool is_zero(const at::Tensor& host) {
+  const NoAccess only_looks;
+  return !host.detach().any().item<bool>();
+}
 
 bool is_uniform(const at::Tensor& host) {
   const std::string_view bytes = bytes_of(host);

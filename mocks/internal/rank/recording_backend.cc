@@ -17,7 +17,7 @@ bool is_virtual(at::Device device) {
   return device.is_cuda() && gpu_internal::register_virtual_gpus();
 }
 
-bool has_values(const at::Tensor& tensor) {
+bool holds_final_values(const at::Tensor& tensor) {
   return !is_virtual(tensor.device()) || gpu_internal::unwritten(tensor).ticks().empty();
 }
 
@@ -99,7 +99,7 @@ Request RecordingBackend::describe(const Call& call, Rank& process) {
     process.activity = {};
   }
 
-  if (process.probe && call.reduces() && std::ranges::all_of(call.inputs, has_values)) {
+  if (process.probe && call.reduces() && std::ranges::all_of(call.inputs, holds_final_values)) {
     process.probe->on_reduction(call.inputs, label.purpose.empty() || label.purpose == "gradients");
   }
   request.summary = {.operation = call.operation,
