@@ -22,6 +22,13 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "inherited",
+    srcs = ["internal/inherited.cc"],
+    hdrs = ["internal/inherited.h"],
+    visibility = ["//:__subpackages__"],
+)
+
+lockstep_library(
     name = "overrides",
     hdrs = ["internal/overrides.h"],
     torch = False,

@@ -194,3 +194,13 @@ scenario_test(
     also_in_processes = True,
     folder = "library",
 )
+
+lockstep_test(
+    name = "gpu_test",
+    data = [":library"],
+    tags = ["gpu_tests"],
+    deps = [
+        ":scenarios",
+        "//testing:support",
+    ],
+)

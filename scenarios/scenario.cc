@@ -103,6 +103,31 @@ std::string compare_with_uninterrupted(Scenario scenario, const ScenarioOptions&
              : "some rank's parameters differ from the uninterrupted run's";
 }
 
+bool expects_finding(const Json& expect, std::initializer_list<std::string_view> codes) {
+  return std::ranges::any_of(internal::section(expect, "findings"), [&](const Json& code) {
+    return std::ranges::count(codes, lockstep::internal::lower_case(code.get<std::string>())) > 0;
+  });
+}
+
+/// The checks read tensors where they lie, and follow their order on virtual GPUs.
+bool needs_the_checks(const Json& expect) {
+  return lockstep::internal::lower_case(expect.value("outcome", "")) == "diverged" ||
+         expects_finding(expect,
+                         {"dropped_samples", "duplicate_samples", "memory_growth", "memory_left",
+                          "non_finite", "parameters_unchanged", "pending_at_exit", "same_order",
+                          "same_random_numbers", "split_differs", "unordered_access"});
+}
+
+bool tells_gpus_apart(const Json& root, const Json& expect) {
+  const auto names_a_gpu = [](const Json& fields) {
+    return fields.contains("device") || fields.contains("physical_gpu") ||
+           fields.contains("gpus_touched") || fields.contains("barrier_devices");
+  };
+  return expects_finding(expect, {"foreign_gpu", "idle_gpus"}) ||
+         std::ranges::any_of(internal::section(expect, "ranks"), names_a_gpu) ||
+         std::ranges::any_of(internal::section(root, "events"), names_a_gpu);
+}
+
 std::optional<std::string> why_skipped(const Document& document, const RunOptions& options) {
   if (options.mode == RunMode::kSim) return std::nullopt;
   if (document.root.contains("sim_only")) {
@@ -112,8 +137,15 @@ std::optional<std::string> why_skipped(const Document& document, const RunOption
   if (internal::section(document.root, "cluster").contains("gpu_memory")) {
     return "It sets gpu_memory, which a real GPU cannot be held to.";
   }
+  const Json& expect = internal::section(document.root, "expect");
+  if (!expect.empty() && needs_the_checks(expect)) {
+    return "It expects a verdict of the checks for silent errors, which are off on real GPUs.";
+  }
   int gpus = 0;
   for (const Node& node : make_cluster(options).nodes) gpus += node.gpus;
+  if (shares_one_gpu(gpus) && tells_gpus_apart(document.root, expect)) {
+    return "It tells its GPUs apart, and here they would be one.";
+  }
   return why_no_real_gpus(gpus);
 }
 

@@ -294,3 +294,9 @@ lockstep_test(
         "//mocks/process:fork",
     ],
 )
+
+lockstep_test(
+    name = "gpu_mode_test",
+    tags = ["gpu_tests"],
+    deps = [":support"],
+)

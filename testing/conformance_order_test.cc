@@ -164,14 +164,15 @@ TEST_P(Order, N5ATensorIsTheCollectivesUntilSomethingWaitsForIt) {
   const auto halve_after = [](const std::string& backend, const Body& between) {
     return on(backend, [&](const Communicator& ranks) {
       const at::Tensor tensor = one(ranks);
-      PendingCollective sum = ranks.start_all_reduce(tensor, Communicator::Op::SUM, "", {"train.cc", 41});
+      PendingCollective sum =
+          ranks.start_all_reduce(tensor, Communicator::Op::SUM, "", {"train.cc", 41});
       between(ranks);
       tensor.div_(2);
       sum.wait();
     });
   };
-  const auto races = HasFinding("unordered_access", AllOf(HasSubstr("aten::div_"),
-                                                          HasSubstr("all_reduce at train.cc:41")));
+  const auto races = HasFinding(
+      "unordered_access", AllOf(HasSubstr("aten::div_"), HasSubstr("all_reduce at train.cc:41")));
   const Body later_call = [](const Communicator& ranks) { ranks.all_reduce(one(ranks)); };
   const Body other_group = [&](const Communicator& ranks) { later_call(another_group(ranks)); };
   const Body whole_gpu = [](const Communicator& ranks) {
@@ -357,7 +358,8 @@ TEST_P(Order, N22GloosFlatReduceScatterEndsOnlyInsideWait) {
 TEST_P(Order, AProcessThatEndsWithACallPendingIsNamed) {
   for (const std::string backend : {"gloo", "nccl"}) {
     const Report run = on(backend, [](const Communicator& ranks) {
-      PendingCollective sum = ranks.start_all_reduce(one(ranks), Communicator::Op::SUM, "", {"train.cc", 41});
+      PendingCollective sum =
+          ranks.start_all_reduce(one(ranks), Communicator::Op::SUM, "", {"train.cc", 41});
       if (ranks.rank() == 0) sum.wait();
     });
     EXPECT_THAT(run, AllOf(Completed(),

@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include <fmt/format.h>
+
 #include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/host/internal/nccl.h"
 #include "lockstep/mocks/process/processes.h"
@@ -34,6 +36,10 @@ std::optional<std::string> reason_to_skip(const Needs& needs) {
   if (needs.backend == "nccl") {
     if (!lockstep::internal::has_nccl()) return "It needs NCCL, and so a build with --config=cuda.";
     if (auto reason = why_no_real_gpus(1)) return reason;
+  }
+  if (default_mode() == RunMode::kGpu && shares_one_gpu(needs.separate_gpus)) {
+    return fmt::format("It needs {} separate GPUs, and here they would be one.",
+                       needs.separate_gpus);
   }
   if (needs.standalone && !is_standalone()) {
     return "It needs a process of its own. Run it with tools/standalone.py.";

@@ -19,15 +19,17 @@
 namespace lockstep::test {
 
 struct Needs {
-  int min_gpus = 0;         ///< Real ones.
-  bool standalone = false;  ///< A process of its own, as tools/standalone.py gives each test.
+  int min_gpus = 0;         ///< Real ones. Under LOCKSTEP_SHARE_GPU, one may stand for them.
+  bool standalone = false;  ///< A process of its own, as the runner of gated tests gives each.
   std::string backend;      ///< "nccl" or "gloo", for real.
+  /// For a test of which GPU is which: in gpu mode, so many that are not one shared GPU.
+  int separate_gpus = 0;
 };
 
 /// Nothing if all needs are met. Throws MisconfigurationError for a backend that does not exist.
 std::optional<std::string> reason_to_skip(const Needs& needs);
 
-/// Whether tools/standalone.py has started this process.
+/// Whether tools/gpu_proof.py or tools/standalone.py has started this process.
 bool is_standalone();
 
 namespace internal {

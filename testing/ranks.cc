@@ -3,6 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/host/internal/shared_gpu.h"
 #include "lockstep/testing/run.h"
 
 namespace lockstep::test {
@@ -25,9 +26,9 @@ Report run_ranks(const RanksOptions& options,
              [&] {
                Host& host = current_host();
                const int rank = std::stoi(*host.env("RANK"));
+               const int gpu = host.env(lockstep::internal::kShareGpu) ? 0 : rank % kRanksPerNode;
                const at::Device device =
-                   gpus ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(rank % kRanksPerNode))
-                        : at::kCPU;
+                   gpus ? at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(gpu)) : at::kCPU;
                const c10::DeviceGuard current(device);
                body(Communicator(host.init_process_group({.backend = options.backend,
                                                           .rank = rank,

@@ -81,6 +81,8 @@ std::vector<Variables> local_environments(const test::Launch& launch,
     env.emplace("OMP_NUM_THREADS",
                 std::to_string(std::max<size_t>(cores / launch.processes.size(), 1)));
     env.emplace("PYTHONUNBUFFERED", "1");
+    // A trial leaves dumps only where it is asked to, and none in the user's home.
+    if (!env.contains("TORCH_FR_DUMP_TEMP_FILE")) env.emplace("TORCH_NCCL_DUMP_ON_TIMEOUT", "0");
   }
   return environments;
 }

@@ -111,6 +111,7 @@ TEST(LearningRateMonitor, LogsTheRateOfEachOptimizer) {
 }
 
 LOCKSTEP_GPU_TEST(GpuMemoryProfile, LogsEachGpuOrTheExtremes, /*gpus=*/4) {
+  LOCKSTEP_SKIP_UNLESS({.separate_gpus = 4});
   const auto profile = [](GpuMemoryMode mode) {
     const Report report = run({.gpus_per_node = 4}, [&] {
       ToyModel model;

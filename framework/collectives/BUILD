@@ -7,6 +7,7 @@ lockstep_library(
     srcs = ["label.cc"],
     hdrs = ["label.h"],
     torch = False,
+    deps = ["//framework:inherited"],
 )
 
 lockstep_library(
@@ -41,4 +42,10 @@ lockstep_test(
         "//testing:pool",
         "//testing:run",
     ],
+)
+
+# A program of its own: once autograd has started threads, it refuses to run in a fork.
+lockstep_test(
+    name = "label_test",
+    deps = ["//testing:support"],
 )

@@ -1,19 +1,14 @@
 #include "lockstep/framework/collectives/label.h"
 
-#include <utility>
-
 namespace lockstep {
-namespace {
 
-thread_local Label thread_label;
-
-}  // namespace
-
-const Label& current_label() { return thread_label; }
+const Label& current_label() {
+  static const Label kNone;
+  const Label* label = internal::Inherited<const Label>::current();
+  return label != nullptr ? *label : kNone;
+}
 
 ScopedLabel::ScopedLabel(std::string_view purpose, CallSite site)
-    : previous_(std::exchange(thread_label, {purpose, site})) {}
-
-ScopedLabel::~ScopedLabel() { thread_label = previous_; }
+    : label_{purpose, site}, scope_(label_) {}
 
 }  // namespace lockstep

@@ -8,6 +8,8 @@
 #include <source_location>
 #include <string_view>
 
+#include "lockstep/framework/internal/inherited.h"
+
 namespace lockstep {
 
 struct CallSite {
@@ -26,7 +28,8 @@ struct Label {
   CallSite site;
 };
 
-/// The innermost ScopedLabel of this thread, or an empty label.
+/// The innermost ScopedLabel of this thread, or an empty label. A backward pass has that of the
+/// thread that started it.
 const Label& current_label();
 
 class ScopedLabel {
@@ -35,10 +38,10 @@ class ScopedLabel {
   explicit ScopedLabel(std::string_view purpose, CallSite site = std::source_location::current());
   ScopedLabel(const ScopedLabel&) = delete;
   ScopedLabel& operator=(const ScopedLabel&) = delete;
-  ~ScopedLabel();
 
  private:
-  Label previous_;
+  Label label_;
+  internal::Inherited<const Label> scope_;
 };
 
 }  // namespace lockstep

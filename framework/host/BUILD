@@ -14,6 +14,17 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "shared_gpu",
+    hdrs = ["internal/shared_gpu.h"],
+    torch = False,
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//framework:require",
+        "//framework:text",
+    ],
+)
+
+lockstep_library(
     name = "file_system",
     srcs = ["file_system.cc"],
     hdrs = [
@@ -86,24 +97,30 @@ lockstep_library(
     name = "host",
     srcs = [
         "host.cc",
+        "internal/call_log.cc",
         "internal/copies.cc",
+        "internal/flight_recorder.cc",
         "internal/gloo.cc",
         "internal/group_options.cc",
         "internal/network.cc",
         "internal/spawned_calls.cc",
         "internal/timeout_reporter.cc",
+        "internal/watched_group.cc",
         "process_group.cc",
     ],
     hdrs = [
         "forwarding_host.h",
         "host.h",
+        "internal/call_log.h",
         "internal/copies.h",
+        "internal/flight_recorder.h",
         "internal/group_options.h",
         "internal/network.h",
         "internal/single_backend_group.h",
         "internal/spawn_messages.h",
         "internal/spawned_calls.h",
         "internal/timeout_reporter.h",
+        "internal/watched_group.h",
         "notes.h",
         "observer.h",
         "process_group.h",
@@ -115,7 +132,10 @@ lockstep_library(
         ":gloo_declarations",
         ":machine",
         ":nccl",
+        ":shared_gpu",
         ":thrown",
+        "//framework:digest",
+        "//framework:inherited",
         "//framework:text",
         "//framework/collectives:label",
     ],
@@ -132,12 +152,27 @@ lockstep_binary(
 lockstep_test(
     name = "host_test",
     size = "medium",
+    data = [":mishaps"],
+    torch = False,
+    deps = ["//tools:local_launch"],
+)
+
+lockstep_test(
+    name = "real_job_test",
+    size = "medium",
+    srcs = [
+        "real_job_test.cc",
+        "watched_group_test.cc",
+    ],
     data = [
         ":mishaps",
         "//examples:classifier",
     ],
-    torch = False,
-    deps = ["//tools:local_launch"],
+    tags = ["gpu_tests"],
+    deps = [
+        ":host",
+        "//testing:support",
+    ],
 )
 
 lockstep_test(

@@ -12,6 +12,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <torch/cuda.h>
 
@@ -24,7 +25,6 @@ namespace lockstep {
 namespace {
 
 std::atomic<int> caught_signal = 0;
-thread_local Host* thread_host = nullptr;
 
 class RealHost final : public Host, private Observer {
  public:
@@ -80,6 +80,9 @@ class RealHost final : public Host, private Observer {
   std::string spawn(const Spawn& spawn) override {
     const auto work = [&](const std::string& input) {
       if (const auto threads = share_of_cores(spawn.workers.size())) at::set_num_threads(*threads);
+      // A worker exits without running destructors.
+      const auto close =
+          c10::make_scope_exit([&] { network_.close(/*failed=*/std::uncaught_exceptions() > 0); });
       return spawn.work(input);
     };
     return spawned_calls_.spawn({spawn.workers, spawn.input, work}, /*fork=*/interactive(), *this);
@@ -132,11 +135,11 @@ class RealHost final : public Host, private Observer {
   // Said before the connections close, so that the cause comes ahead of its effects on other ranks.
   void on_failure(const std::exception& error) override {
     if (job_.world_size == 1) return;
-    network_.explain_failure();
     const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
     std::cerr << fmt::format(
         "lockstep: rank {} failed: {}\n", job_.rank,
         torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
+    network_.note_failure();
   }
 
   mutable DiskFileSystem files_;
@@ -149,14 +152,10 @@ class RealHost final : public Host, private Observer {
 }  // namespace
 
 Host& current_host() {
-  if (thread_host != nullptr) return *thread_host;
+  if (Host* scoped = internal::Inherited<Host>::current()) return *scoped;
   // Never destroyed: its store must serve the children until they have ended, after main returns.
   static auto* const real = new RealHost;
   return *real;
 }
-
-ScopedHost::ScopedHost(Host& host) : previous_(std::exchange(thread_host, &host)) {}
-
-ScopedHost::~ScopedHost() { thread_host = previous_; }
 
 }  // namespace lockstep

@@ -22,6 +22,7 @@
 #include "lockstep/framework/host/spawn.h"
 #include "lockstep/framework/host/variables.h"
 #include "lockstep/framework/host/warning.h"
+#include "lockstep/framework/internal/inherited.h"
 
 namespace lockstep {
 
@@ -104,16 +105,15 @@ class Host : public Machine {
 
 Host& current_host();
 
-/// Makes `host` the calling thread's for a scope.
+/// Makes `host` the calling thread's for a scope, and that of the backward passes that it starts.
 class ScopedHost {
  public:
-  explicit ScopedHost(Host& host);
+  explicit ScopedHost(Host& host) : scope_(host) {}
   ScopedHost(const ScopedHost&) = delete;
   ScopedHost& operator=(const ScopedHost&) = delete;
-  ~ScopedHost();
 
  private:
-  Host* previous_;
+  internal::Inherited<Host> scope_;
 };
 
 }  // namespace lockstep

@@ -27,11 +27,6 @@ std::string output_of(const std::string& command) {
 
 const std::string kMishaps = "framework/host/mishaps ";
 
-TEST(RealHost, TheExampleLearnsOnTwoProcesses) {
-  EXPECT_THAT(output_of("examples/classifier 2"),
-              AllOf(HasSubstr("Test accuracy on 2 ranks"), HasSubstr("status 0")));
-}
-
 TEST(RealHost, RanksDivideTheCoresUnlessTheyAreTold) {
   for (const char* strategy : {"ddp", "ddp_spawn"}) {
     const std::string output = output_of(kMishaps + "none " + strategy);
@@ -58,15 +53,6 @@ TEST(RealHost, WhenOneOfTwoProcessesDiesTheOtherEndsAndNamesIt) {
 TEST(RealHost, AnExceptionIsPrintedWithItsRank) {
   EXPECT_THAT(output_of(kMishaps + "throw ddp"),
               AllOf(HasSubstr("rank 1 failed: Out of luck."), Not(HasSubstr("a collective"))));
-}
-
-TEST(RealHost, ATimedOutCollectiveSaysWhereEachRankHadGot) {
-  EXPECT_THAT(
-      output_of(kMishaps + "stall ddp"),
-      AllOf(HasSubstr("with a timeout of 6 s"),
-            ContainsRegex(
-                "rank 0 reached all_reduce #[0-9]+ .gradients, step 2. at [a-z_]+.cc:[0-9]+"),
-            ContainsRegex("rank 1 reached [a-z_]+ #[0-9]+ .*step [12]"), HasSubstr("status 1")));
 }
 
 TEST(RealHost, ARankThatOutlivesTheOthersIsNotWarnedOfATimeout) {

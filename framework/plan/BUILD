@@ -29,6 +29,7 @@ lockstep_library(
         "//framework/cluster",
         "//framework/cluster:variables",
         "//framework/devices",
+        "//framework/host:shared_gpu",
     ],
 )
 

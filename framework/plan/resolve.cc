@@ -1,11 +1,14 @@
 #include "lockstep/framework/plan/resolve.h"
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 #include "lockstep/framework/cluster/environments.h"
 #include "lockstep/framework/cluster/internal/variables.h"
 #include "lockstep/framework/devices/internal/selection.h"
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/host/internal/shared_gpu.h"
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/plan/internal/layout.h"
 #include "lockstep/framework/plan/internal/names.h"
@@ -121,9 +124,29 @@ void check_strategy_fits(const Situation& s, const Plan& plan) {
   }
 }
 
-}  // namespace
+/// A machine that counts its first GPU as several.
+class WithSharedGpu final : public Machine {
+ public:
+  WithSharedGpu(const Machine& machine, int gpus) : machine_(machine), gpus_(gpus) {}
 
-Plan resolve(const Request& request, const Machine& machine) {
+  int gpu_count() const override { return machine_.gpu_count() > 0 ? gpus_ : 0; }
+
+  std::optional<std::string> env(const std::string& name) const override {
+    return machine_.env(name);
+  }
+  std::string host_name() const override { return machine_.host_name(); }
+  bool interactive() const override { return machine_.interactive(); }
+  int free_port() const override { return machine_.free_port(); }
+  std::string read_file(const std::filesystem::path& path) const override {
+    return machine_.read_file(path);
+  }
+
+ private:
+  const Machine& machine_;
+  int gpus_;
+};
+
+Plan make_plan(const Request& request, const Machine& machine) {
   if (request.num_nodes && *request.num_nodes < 1) {
     throw MisconfigurationError(fmt::format("num_nodes={} must be 1 or more.", *request.num_nodes));
   }
@@ -155,6 +178,21 @@ Plan resolve(const Request& request, const Machine& machine) {
   } else {
     internal::lay_out_own_launch(situation, plan);
   }
+  return plan;
+}
+
+}  // namespace
+
+Plan resolve(const Request& request, const Machine& machine) {
+  const int shared = internal::shared_gpu_count(machine.env(internal::kShareGpu));
+  if (shared == 0) return make_plan(request, machine);
+  Plan plan = make_plan(request, WithSharedGpu(machine, shared));
+  if (plan.own_gpus.empty()) return plan;
+  std::ranges::fill(plan.own_gpus, 0);
+  plan.warnings.push_back(
+      {"shared_gpu", fmt::format("{}={}, so all ranks of a node take turns on its first GPU. Unset "
+                                 "it for real training.",
+                                 internal::kShareGpu, shared)});
   return plan;
 }
 

@@ -233,5 +233,31 @@ TEST(Resolve, TwoRanksCannotShareAGpu) {
               AllOf(HasSubstr("2 processes"), HasSubstr("1 GPU"), HasSubstr("--nproc-per-node=1")));
 }
 
+TEST(SharedGpu, StandsForAsManyAsTheVariableSaysAndIsWarnedOf) {
+  Variables second_rank = sparse_torchrun();
+  second_rank["LOCKSTEP_SHARE_GPU"] = " 2 ";
+  const Plan plan = resolve({.strategy = "ddp"}, FakeMachine(1, second_rank));
+  EXPECT_THAT(plan.own_gpus, ElementsAre(0));
+  EXPECT_THAT(plan.warnings, ElementsAre(Field(&Warning::code, "shared_gpu")));
+
+  const Variables three{{"LOCKSTEP_SHARE_GPU", "3"}};
+  EXPECT_THAT(resolve({.strategy = "ddp"}, FakeMachine(1, three)).launch, SizeIs(3));
+  EXPECT_THAT(resolve({.strategy = "dp"}, FakeMachine(2, three)).own_gpus, ElementsAre(0, 0, 0));
+  EXPECT_THAT(resolve({}, FakeMachine(0, three)).warnings, IsEmpty());
+}
+
+TEST(SharedGpu, IsOffUnlessItIsAskedFor) {
+  const auto on_two = [](const char* value) {
+    return [value] {
+      resolve({.devices = 2, .strategy = "ddp"}, FakeMachine(1, {{"LOCKSTEP_SHARE_GPU", value}}));
+    };
+  };
+  for (const char* off : {"", "0"}) EXPECT_THROW(on_two(off)(), MisconfigurationError);
+  for (const char* bad : {"yes", "-1", "65"}) {
+    EXPECT_THAT(on_two(bad), ::testing::ThrowsMessage<MisconfigurationError>(
+                                 AllOf(HasSubstr("LOCKSTEP_SHARE_GPU"), HasSubstr(bad))));
+  }
+}
+
 }  // namespace
 }  // namespace lockstep

@@ -29,6 +29,7 @@ lockstep_library(
     visibility = ["//visibility:public"],
     deps = [
         ":plain_reducer",
+        "//framework:inherited",
         "//framework:require",
         "//framework:shared_memory",
         "//framework:text",
@@ -42,6 +43,7 @@ lockstep_test(
     name = "strategies_test",
     size = "medium",
     srcs = [
+        "ddp_test.cc",
         "equivalence_test.cc",
         "strategies_test.cc",
         "whole_model_test.cc",

@@ -1,11 +1,13 @@
 // Data-parallel training: devices, barriers, launching, and gradients that do not all arrive.
 
+#include "lockstep/framework/host/forwarding_host.h"
 #include "lockstep/testing/internal/support.h"
 
 namespace lockstep::test {
 namespace {
 
 LOCKSTEP_GPU_TEST(Ddp, EachRankTrainsOnItsOwnGpuAndGivesItBack, /*gpus=*/2) {
+  LOCKSTEP_SKIP_UNLESS({.separate_gpus = 2});
   const Report report = run({.gpus_per_node = 2}, [] {
     Scripted model;
     model.configure = [&] { return Optimizers(torch::optim::Adam(model.parameters())); };
@@ -47,6 +49,7 @@ LOCKSTEP_GPU_TEST(Ddp, WrapsForFittingOnlyAndBarriersWorkBeforeAndAfter, /*gpus=
 }
 
 LOCKSTEP_GPU_TEST(Ddp, BarrierUsesTheRanksOwnGpu, /*gpus=*/4) {
+  LOCKSTEP_SKIP_UNLESS({.separate_gpus = 4});
   const Report report = run({.gpus_per_node = 4}, [] {
     NiceMock<MockHost> host(Calls::kGoThrough);
     ToyModel model;
@@ -130,6 +133,48 @@ LOCKSTEP_GPU_TEST(Ddp, PassedLoadersWorkAsTheModulesOwnDo, /*gpus=*/2) {
   const Report passed = fit(true);
   EXPECT_EQ(passed.rank(0).steps, 16);
   EXPECT_TRUE(weights_of(passed).equal(weights_of(fit(false))));
+}
+
+// Copying the module back waits for the GPU, which may be stuck in a collective.
+TEST(Ddp, AFailureIsReportedOnceAndBeforeTheModuleLeavesItsGpu) {
+  struct Listening : ForwardingHost, Observer {
+    Observer& observer() override { return *this; }
+    void on_failure(const std::exception& error) override { heard(error.what()); }
+    std::function<void(const std::string&)> heard;
+  };
+  const Report report = run({.gpus_per_node = 2}, [] {
+    Scripted model;
+    model.train = [](const Batch& /*batch*/, int64_t /*index*/) -> at::Tensor {
+      throw Error("No.");
+    };
+    std::vector<std::pair<std::string, bool>> failures;
+    Listening host;
+    host.heard = [&](const std::string& message) {
+      failures.emplace_back(message, model.parameters()[0].is_cuda());
+    };
+    const ScopedHost scope(host);
+    Trainer trainer(quiet({.strategy = "ddp"}));
+    for (int call = 0; call < 2; ++call) EXPECT_THROW(trainer.fit(model), Error);
+    EXPECT_THAT(failures, ElementsAre(Pair("No.", true), Pair("No.", true)));
+    EXPECT_TRUE(model.parameters()[0].is_cpu());
+  });
+  EXPECT_THAT(report, Completed());
+}
+
+LOCKSTEP_GPU_TEST(Ddp, AFailureBehindAnUnmatchedCollectiveIsTheVerdict, /*gpus=*/2) {
+  const Report report = run({.gpus_per_node = 2}, [] {
+    const auto strand = callback({.on_train_end = [](Job& job) {
+      if (job.is_global_zero()) return current_host().sleep_for(1h);
+      std::vector<at::Tensor> tensors{at::ones({1}, job.device())};
+      const auto work = job.communicator().process_group()->allreduce(tensors);
+      // In gpu mode this would hold the host.
+      if (default_mode() != RunMode::kGpu) work->wait();
+      throw Error("Out of luck.");
+    }});
+    ToyModel model;
+    Trainer(quiet({.strategy = "ddp", .max_steps = 1, .callbacks = {strand}})).fit(model);
+  });
+  EXPECT_THAT(report, EndedIn(Outcome::kCrashed, Says("rank 1", "Out of luck.")));
 }
 
 TEST(Ddp, AccumulationReducesOncePerStep) {

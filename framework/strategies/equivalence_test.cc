@@ -179,6 +179,72 @@ TEST_P(EveryStrategy, SavesWhatAnotherResumesAndResumesWhatAnotherSaved) {
 INSTANTIATE_TEST_SUITE_P(, EveryStrategy, ValuesIn(layouts()),
                          [](const auto& each) { return each.param.label; });
 
+/// Each strategy on two GPUs, and the layouts that need more.
+std::vector<Layout> small_layouts() {
+  std::vector<Layout> few = layouts();
+  std::erase_if(few, [](const Layout& each) {
+    const std::set<std::string> others{"single", "zero3_3", "ddp2_2x2", "two_pipelines"};
+    return each.nodes * each.devices != 2 && !others.contains(each.label);
+  });
+  return few;
+}
+
+/// Stops, saves, and resumes in the same processes.
+void expect_training_by_hand(const Layout& layout, const RunOptions& cluster) {
+  const Report report = run(cluster, [&] {
+    // Not before the run: seeding starts CUDA, after which a process cannot fork.
+    const at::Tensor expected = flat(by_hand().parameters());
+    seed_everything(7);
+    Net model(layout.zero_redundancy);
+    TrainerOptions stopping = options_of(layout);
+    stopping.max_steps = 4;
+    stopping.callbacks = {
+        callback({.on_train_end = [](Job& job) { job.save_checkpoint("stopped.ckpt"); }})};
+    Trainer(stopping).fit(model, loader_of(layout));
+    Net resumed(layout.zero_redundancy);
+    Trainer(options_of(layout))
+        .fit(resumed, {.train_dataloader = loader_of(layout), .ckpt_path = "stopped.ckpt"});
+    EXPECT_LT(distance(flat(resumed.parameters()), expected), 1e-9);
+  });
+  ASSERT_THAT(report, AllOf(Completed(), HasEqualReplicas()));
+  EXPECT_THAT(report.ranks,
+              Each(AllOf(Field(&RankReport::steps, 6), Field(&RankReport::gpu_bytes_at_exit, 0))));
+}
+
+class SmallLayout : public TestWithParam<std::tuple<RunMode, Layout>> {};
+
+TEST_P(SmallLayout, TrainsAndResumesAsOneProcessDoes) {
+  const auto& [mode, layout] = GetParam();
+  if (mode == RunMode::kGpu)
+    LOCKSTEP_SKIP_UNLESS({.min_gpus = layout.nodes * layout.devices, .backend = "nccl"});
+  expect_training_by_hand(layout,
+                          {.mode = mode, .nodes = layout.nodes, .gpus_per_node = layout.devices});
+}
+
+std::string label_of(const TestParamInfo<SmallLayout::ParamType>& each) {
+  return std::get<Layout>(each.param).label;
+}
+
+INSTANTIATE_TEST_SUITE_P(Processes, SmallLayout,
+                         Combine(Values(RunMode::kProcess), ValuesIn(small_layouts())), label_of);
+INSTANTIATE_TEST_SUITE_P(Gpu, SmallLayout,
+                         Combine(Values(RunMode::kGpu),
+                                 ValuesIn(is_standalone() ? small_layouts()
+                                                          : std::vector<Layout>())),
+                         label_of);
+
+// Under Gloo, since the simulator's NCCL refuses two ranks on one GPU.
+TEST(SharedGpu, EveryStrategyTrainsOnOne) {
+  by_hand();
+  for (Layout layout : small_layouts()) {
+    SCOPED_TRACE(layout.label);
+    if (layout.strategy.name != "single" && layout.strategy.name != "dp")
+      layout.strategy.backend = "gloo";
+    expect_training_by_hand(
+        layout, {.nodes = layout.nodes, .gpus_per_node = 1, .env = {{"LOCKSTEP_SHARE_GPU", "4"}}});
+  }
+}
+
 StrategyOptions zero(int stage) { return {.name = "zero", .stage = stage}; }
 
 TEST(EveryShardedStrategy, LearnsUnderMixedPrecision) {

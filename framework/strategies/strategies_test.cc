@@ -101,7 +101,8 @@ LOCKSTEP_GPU_TEST(Classifier, LearnsOnTwoGpusWithPartOfItsBatches, /*gpus=*/2) {
       EXPECT_GT(trainer.test(model, loader(2)).at("test_accuracy"), 0.9);
     });
     ASSERT_THAT(report, Completed()) << strategy;
-    EXPECT_THAT(report.ranks.back().gpus_touched, Contains(1));
+    const bool shared = reason_to_skip({.separate_gpus = 2}).has_value();
+    EXPECT_THAT(report.ranks.back().gpus_touched, Contains(shared ? 0 : 1));
   }
 }
 

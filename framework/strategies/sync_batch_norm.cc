@@ -16,7 +16,11 @@ using Maybe = std::optional<at::Tensor>;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-thread_local Group thread_group;
+// Recomputation runs a forward pass inside the backward pass.
+Group current_group() {
+  const Group* group = internal::Inherited<const Group>::current();
+  return group != nullptr ? *group : nullptr;
+}
 
 constexpr std::array<int64_t, 2> kAcrossChannel{0, 2};
 
@@ -51,8 +55,8 @@ struct Normalize : torch::autograd::Function<Normalize> {
       mean = std::get<1>(local).to(at::kDouble);
     }
     const auto sums = summed(
-        thread_group, {at::full_like(mean, count), mean * count, (variance + mean * mean) * count},
-        "batch norm");
+        current_group(),
+        {at::full_like(mean, count), mean * count, (variance + mean * mean) * count}, "batch norm");
     const at::Tensor& total = sums[0];
     mean = sums[1] / total;
     variance = (sums[2] / total - mean * mean).clamp_min(0);
@@ -65,7 +69,7 @@ struct Normalize : torch::autograd::Function<Normalize> {
     const at::Tensor shift = mean.to(x.scalar_type()).unsqueeze(1);
     const at::Tensor scale = (variance + eps).rsqrt().to(x.scalar_type()).unsqueeze(1);
     context->save_for_backward({input, shift, scale, total});
-    context->saved_data["group"] = c10::IValue::make_capsule(thread_group);
+    context->saved_data["group"] = c10::IValue::make_capsule(current_group());
     return ((x - shift) * scale).reshape(input.sizes()).detach();
   }
 
@@ -91,13 +95,13 @@ struct Normalize : torch::autograd::Function<Normalize> {
 at::Tensor batch_norm(const at::Tensor& input, const Maybe& weight, const Maybe& bias,
                       const Maybe& running_mean, const Maybe& running_var, bool training,
                       double momentum, double eps, bool cudnn) {
-  if (thread_group && !training) {
+  if (current_group() && !training) {
     const auto own =
         internal::ScopedLoneSample::begin_training_pass(running_mean.value_or(at::Tensor()));
     training = own.has_value();
     momentum = own.value_or(momentum);
   }
-  if (!thread_group || !training) {
+  if (!current_group() || !training) {
     return at::native::batch_norm(input, weight, bias, running_mean, running_var, training,
                                   momentum, eps, cudnn);
   }
@@ -137,11 +141,8 @@ void intercept() {
 }  // namespace
 
 ScopedSyncBatchNorm::ScopedSyncBatchNorm(const Communicator& ranks)
-    : previous_(
-          std::exchange(thread_group, ranks.world_size() > 1 ? ranks.process_group() : nullptr)) {
-  if (thread_group) intercept();
+    : group_(ranks.world_size() > 1 ? ranks.process_group() : nullptr), scope_(group_) {
+  if (group_) intercept();
 }
-
-ScopedSyncBatchNorm::~ScopedSyncBatchNorm() { thread_group = previous_; }
 
 }  // namespace lockstep

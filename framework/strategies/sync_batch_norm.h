@@ -6,6 +6,7 @@
 #pragma once
 
 #include "lockstep/framework/collectives/communicator.h"
+#include "lockstep/framework/internal/inherited.h"
 
 namespace lockstep {
 
@@ -17,10 +18,10 @@ class ScopedSyncBatchNorm {
   explicit ScopedSyncBatchNorm(const Communicator& ranks);
   ScopedSyncBatchNorm(const ScopedSyncBatchNorm&) = delete;
   ScopedSyncBatchNorm& operator=(const ScopedSyncBatchNorm&) = delete;
-  ~ScopedSyncBatchNorm();
 
  private:
-  c10::intrusive_ptr<c10d::ProcessGroup> previous_;
+  c10::intrusive_ptr<c10d::ProcessGroup> group_;  ///< Null for one rank.
+  internal::Inherited<const c10::intrusive_ptr<c10d::ProcessGroup>> scope_;
 };
 
 }  // namespace lockstep

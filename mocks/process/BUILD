@@ -34,6 +34,7 @@ lockstep_library(
     name = "supervised",
     srcs = [
         "internal/gated_backend.cc",
+        "internal/loopback_network.cc",
         "internal/messages.cc",
         "internal/nccl_over_gloo.cc",
         "internal/real_call.cc",
@@ -43,6 +44,7 @@ lockstep_library(
     ],
     hdrs = [
         "internal/gated_backend.h",
+        "internal/loopback_network.h",
         "internal/messages.h",
         "internal/nccl_over_gloo.h",
         "internal/real_call.h",

@@ -4,24 +4,39 @@
 #include <torch/cuda.h>
 
 #include "lockstep/framework/host/internal/nccl.h"
+#include "lockstep/framework/host/internal/shared_gpu.h"
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/process/internal/supervisor.h"
 
 namespace lockstep::test {
+namespace {
 
-std::optional<std::string> why_no_real_gpus(int count) {
-  const std::string need = "It needs " + lockstep::internal::counted(count, "real GPU");
-  if (!lockstep::internal::has_nccl()) {
-    return count == 0 ? std::nullopt : std::optional(need + ", and a build with --config=cuda.");
-  }
+int count_real_gpus() {
+  if (!lockstep::internal::has_nccl()) return 0;
   static const int found = [] {
     internal::Fork counter([](internal::Channel& channel) {
       channel.send(internal::pack(static_cast<int>(torch::cuda::device_count())));
     });
     return internal::unpack<int>(counter.channel().receive().value_or(internal::pack(0)));
   }();
-  if (found >= count) return std::nullopt;
-  return fmt::format("{}, but this machine has {}.", need, found);
+  return found;
+}
+
+}  // namespace
+
+bool shares_one_gpu(int count) {
+  using namespace lockstep::internal;
+  return count <= shared_gpu_count(current_variable(kShareGpu)) && count_real_gpus() > 0 &&
+         count_real_gpus() < count;
+}
+
+std::optional<std::string> why_no_real_gpus(int count) {
+  if (count <= 0 || count <= count_real_gpus() || shares_one_gpu(count)) return std::nullopt;
+  const std::string need = "It needs " + lockstep::internal::counted(count, "real GPU");
+  if (!lockstep::internal::has_nccl()) return need + ", and a build with --config=cuda.";
+  if (count_real_gpus() == 0) return need + ", but this machine has none.";
+  return fmt::format("{}, but this machine has {}. With {}={}, its ranks would share one.", need,
+                     count_real_gpus(), lockstep::internal::kShareGpu, count);
 }
 
 Report run_processes(RunMode mode, const Cluster& cluster, const Launch& launch,
@@ -31,11 +46,17 @@ Report run_processes(RunMode mode, const Cluster& cluster, const Launch& launch,
   if (const auto reason = mode == RunMode::kGpu ? why_no_real_gpus(gpus) : std::nullopt) {
     return {.outcome = Outcome::kMisconfigured, .message = "misconfigured: " + *reason};
   }
+  const bool shared = mode == RunMode::kGpu && shares_one_gpu(gpus);
   // The supervisor watches each real process, and a stand-in that waits for one is not stuck.
-  internal::Supervisor supervisor(mode, std::exchange(options.watchdog, std::chrono::years(1)));
+  internal::Supervisor supervisor(mode, internal::RealGpus::of_this_machine(shared),
+                                  std::exchange(options.watchdog, std::chrono::years(1)));
   options.gpus = mode == RunMode::kGpu ? GpuBacking::kHardware : GpuBacking::kSharedWithForks;
   if (mode == RunMode::kGpu) options.checks = false;  // They read tensors where they lie.
-  return simulate(cluster, launch, [&] { supervisor.stand_in_for(program); }, options);
+  Report report = simulate(cluster, launch, [&] { supervisor.stand_in_for(program); }, options);
+  // Every rank is then on the first GPU, whichever its launcher has given it.
+  if (shared)
+    std::erase_if(report.findings, [](const Finding& each) { return each.code == "idle_gpus"; });
+  return report;
 }
 
 }  // namespace lockstep::test

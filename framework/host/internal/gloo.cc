@@ -5,10 +5,14 @@
 #include <csignal>
 #include <sstream>
 
+#include <fmt/format.h>
+
 #ifndef USE_C10D_GLOO
 #define USE_C10D_GLOO
 #endif
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include "lockstep/framework/errors.h"
 
 namespace lockstep::internal {
 namespace {
@@ -49,6 +53,13 @@ auto make_devices(const BackendOptions& options) {
   return devices;
 }
 
+[[noreturn]] void fail_to_connect(const BackendOptions& options, std::string_view cause) {
+  throw MisconfigurationError(fmt::format(
+      "Gloo, which a job on NCCL needs too, cannot connect the ranks: {}\nGLOO_SOCKET_IFNAME is "
+      "{}. Set it to a network interface on which the nodes reach each other.",
+      cause, options.interface ? fmt::format("\"{}\"", *options.interface) : "unset"));
+}
+
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const BackendOptions& options) {
@@ -58,8 +69,25 @@ c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const BackendOptions& option
   if (on_broken_pipe.sa_handler == SIG_DFL) std::signal(SIGPIPE, SIG_IGN);
 
   auto settings = Gloo::Options::create(options.timeout);
-  settings->devices = make_devices(options);
-  return c10::make_intrusive<Gloo>(options.store, options.rank, options.size, settings);
+  settings->group_name = options.name;
+  settings->global_ranks_in_group = options.members;
+  try {
+    settings->devices = make_devices(options);
+    return c10::make_intrusive<Gloo>(options.store, options.rank, options.size, settings);
+  } catch (const c10::Error& error) {
+    fail_to_connect(options, error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    fail_to_connect(options, error.what());
+  }
+}
+
+void on_gloo_failure(c10d::Work& work, std::function<void()> callback) {
+  if (dynamic_cast<Gloo::AsyncWork*>(&work) == nullptr) return;
+  work.getFuture()->addCallback(
+      [failed = std::move(callback)](c10::ivalue::Future& result) {
+        if (result.hasError()) failed();
+      },
+      /*uses_future=*/false);
 }
 
 }  // namespace lockstep::internal

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -17,8 +19,14 @@ struct BackendOptions {
   std::chrono::milliseconds timeout;
   std::optional<std::string> interface;  ///< Network interfaces, separated by commas.
   bool loopback_only = false;
+  /// For the Flight Recorder: the group's name, and its members' ranks in the whole job.
+  std::string name;
+  std::vector<uint64_t> members;
 };
 
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const BackendOptions& options);
+
+/// If `work` is one of Gloo's collectives and fails, `callback` runs on one of Gloo's threads.
+void on_gloo_failure(c10d::Work& work, std::function<void()> callback);
 
 }  // namespace lockstep::internal

@@ -2,9 +2,11 @@
 
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
+#include <numeric>
 #include <thread>
 
 #include <fmt/format.h>
@@ -15,8 +17,9 @@
 #include "lockstep/framework/host/internal/descriptor.h"
 #include "lockstep/framework/host/internal/group_options.h"
 #include "lockstep/framework/host/internal/nccl.h"
-#include "lockstep/framework/host/internal/timeout_reporter.h"
-#include "lockstep/framework/host/process_group.h"
+#include "lockstep/framework/host/internal/shared_gpu.h"
+#include "lockstep/framework/host/internal/watched_group.h"
+#include "lockstep/framework/internal/digest.h"
 
 namespace lockstep::internal {
 namespace {
@@ -123,45 +126,79 @@ int port_of(const Descriptor& socket) {
   return ntohs(address.sin_port);
 }
 
+std::vector<uint64_t> first_ranks(int count) {
+  std::vector<uint64_t> ranks(count);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+// NCCL refuses two ranks of one host on one GPU, so each process passes for a host of its own. NCCL
+// reads these once, at its first use.
+void pass_for_a_host(const Machine& machine, bool loopback_only) {
+  const std::string id = fmt::format("{}-{}", machine.host_name(), ::getpid());
+  ::setenv("NCCL_HOSTID", id.c_str(), /*overwrite=*/1);
+  ::setenv("NCCL_IB_DISABLE", "1", /*overwrite=*/0);
+  if (loopback_only) ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+}
+
 }  // namespace
 
 int free_port() { return port_of(bind_loopback(0)); }
 
-c10::intrusive_ptr<c10d::TCPStore> serve_on_loopback(std::chrono::milliseconds timeout) {
+int Network::listen_on_loopback(std::chrono::milliseconds timeout) {
   Descriptor socket = bind_loopback(0);
-  const auto port = static_cast<uint16_t>(port_of(socket));
-  return c10::make_intrusive<c10d::TCPStore>(
-      "127.0.0.1", c10d::TCPStoreOptions{.port = port,
+  const int port = port_of(socket);
+  meetings_[{"127.0.0.1", port}].store = c10::make_intrusive<c10d::TCPStore>(
+      "127.0.0.1", c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port),
                                          .isServer = true,
                                          .waitWorkers = false,
                                          .timeout = timeout,
                                          .masterListenFd = socket.release()});
+  return port;
 }
 
-c10::intrusive_ptr<c10d::Backend> make_backend(const std::string& name,
-                                               const BackendOptions& options) {
-  return name == "nccl" ? make_nccl_backend(options) : make_gloo_backend(options);
-}
-
-ProcessGroupPtr Network::make_group(const std::string& name, const std::string& backend,
-                                    const BackendOptions& options, bool is_subgroup) {
-  const auto made = make_backend(backend, options);
-  if (!is_subgroup) {
-    reporter_ = std::make_shared<TimeoutReporter>(options.store, options.rank, options.size,
+ProcessGroupPtr Network::make_group(const std::string& backend, BackendOptions options,
+                                    bool is_subgroup, const Machine& machine) {
+  options.interface = machine.env("GLOO_SOCKET_IFNAME");
+  options.loopback_only = loopback_only_;
+  if (backend == "nccl" && shared_gpu_count(machine.env(kShareGpu)) > 0)
+    pass_for_a_host(machine, loopback_only_);
+  if (!is_subgroup || !reporter_) {
+    reporter_ = std::make_shared<TimeoutReporter>(*options.store, options.rank, options.size,
                                                   options.timeout);
   }
-  ProcessGroupPtr group = reporter_ ? reporter_->watch(made, options.store, is_subgroup)
-                                    : make_process_group(made, options.store);
-  group->setGroupName(name);
+  const auto closer = std::make_shared<BackendCloser>(
+      backend == "nccl" ? make_nccl_backend(options) : make_gloo_backend(options), reporter_);
+  reporter_->recorder().note_backend(backend);
+  std::erase_if(groups_, [](const auto& each) { return each.expired(); });
+  groups_.push_back(closer);
+  members_[options.name] = options.members;
+  ProcessGroupPtr group = make_watched_group(closer, options.store, is_subgroup);
+  group->setGroupName(options.name);
   return group;
 }
 
-void Network::note_step(int64_t step) {
-  if (reporter_) reporter_->note_step(step);
+std::vector<std::shared_ptr<BackendCloser>> Network::live_groups() {
+  std::vector<std::shared_ptr<BackendCloser>> live;
+  for (const auto& each : groups_) {
+    if (auto closer = each.lock()) live.insert(live.begin(), std::move(closer));
+  }
+  return live;
 }
 
-void Network::explain_failure() {
-  if (reporter_) reporter_->explain_failure();
+void Network::note_step(int64_t step) {
+  if (reporter_) reporter_->calls().note_step(step);
+}
+
+void Network::note_failure() {
+  if (!reporter_ || live_groups().empty()) return;
+  reporter_->note_failure();
+  if (reporter_->await_nccl()) return;
+  for (const auto& group : live_groups()) group->abort();
+}
+
+void Network::close(bool failed) {
+  for (const auto& group : live_groups()) group->close(failed);
 }
 
 ProcessGroupPtr Network::connect(const ProcessGroupOptions& options, int64_t spawned_calls,
@@ -177,31 +214,36 @@ ProcessGroupPtr Network::connect(const ProcessGroupOptions& options, int64_t spa
   auto store = c10::make_intrusive<c10d::PrefixStore>(name, meeting.store);
   meet(*store, options);
   loopback_only_ = is_loopback(options.main_address);
-  return make_group(name, options.backend,
+  return make_group(options.backend,
                     {.store = store,
                      .rank = options.rank,
                      .size = options.world_size,
                      .timeout = timeout,
-                     .interface = machine.env("GLOO_SOCKET_IFNAME"),
-                     .loopback_only = loopback_only_},
-                    /*is_subgroup=*/false);
+                     .name = name,
+                     .members = first_ranks(options.world_size)},
+                    /*is_subgroup=*/false, machine);
 }
 
 ProcessGroupPtr Network::subgroup(const ProcessGroupPtr& parent, const SubgroupOptions& options,
                                   const Machine& machine) {
   const std::optional<int> rank = rank_in_subgroup(*parent, options);
   if (!rank) return nullptr;
-  std::string name = fmt::format("{}/{}", parent->getGroupName(), options.ranks);
+  const std::vector<uint64_t>& of_parent =
+      members_.try_emplace(parent->getGroupName(), first_ranks(parent->getSize())).first->second;
+  std::vector<uint64_t> members = options.ranks.empty() ? of_parent : std::vector<uint64_t>();
+  // Every entry of the Flight Recorder holds the name, which therefore cannot list the ranks.
+  Digest digest;
+  for (const int each : options.ranks) digest.add(members.emplace_back(of_parent.at(each)));
+  std::string name = fmt::format("{}/{:016x}/", parent->getGroupName(), digest.value());
   name += std::to_string(subgroups_[name]++);
-  return make_group(
-      name, options.backend.empty() ? parent->getBackendName() : options.backend,
-      {.store = c10::make_intrusive<c10d::PrefixStore>(name, parent->getStore()),
-       .rank = *rank,
-       .size = options.ranks.empty() ? parent->getSize() : static_cast<int>(options.ranks.size()),
-       .timeout = parent->getStore()->getTimeout(),
-       .interface = machine.env("GLOO_SOCKET_IFNAME"),
-       .loopback_only = loopback_only_},
-      /*is_subgroup=*/true);
+  return make_group(options.backend.empty() ? parent->getBackendName() : options.backend,
+                    {.store = c10::make_intrusive<c10d::PrefixStore>(name, parent->getStore()),
+                     .rank = *rank,
+                     .size = static_cast<int>(members.size()),
+                     .timeout = parent->getStore()->getTimeout(),
+                     .name = name,
+                     .members = members},
+                    /*is_subgroup=*/true, machine);
 }
 
 }  // namespace lockstep::internal

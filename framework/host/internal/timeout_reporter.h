@@ -1,74 +1,66 @@
-// Says where each rank of a real job had got to, when a collective runs into its timeout.
+// Says where each rank of a real job had got to, and has each leave its dumps, when a collective
+// runs into its timeout or fails.
 //
-// A collective only notes its name in memory. A rank that starts none for half of the timeout
-// writes its last one to the store, from a thread of its own, so a healthy job sends nothing and a
-// rank that is stuck outside any collective still answers. Only a rank whose own collective is
+// A collective only notes its name in memory. A rank that stands still for half of the timeout
+// writes where to the store, from a thread of its own, so a healthy job sends nothing and a rank
+// that is stuck outside any collective still answers. Only a rank whose own collective is
 // unfinished speaks of a timeout.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <deque>
 #include <functional>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <thread>
 
-#include "lockstep/framework/collectives/label.h"
-#include "lockstep/framework/host/host.h"
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "lockstep/framework/host/internal/call_log.h"
+#include "lockstep/framework/host/internal/flight_recorder.h"
 
 namespace lockstep::internal {
 
-class TimeoutReporter : public std::enable_shared_from_this<TimeoutReporter> {
+class TimeoutReporter {
  public:
   /// `store` is that of the job's whole group.
-  TimeoutReporter(c10::intrusive_ptr<c10d::Store> store, int rank, int world_size,
-                  std::chrono::milliseconds timeout);
+  TimeoutReporter(c10d::Store& store, int rank, int world_size, std::chrono::milliseconds timeout);
 
-  /// A group over `backend` whose collectives are noted here.
-  ProcessGroupPtr watch(const c10::intrusive_ptr<c10d::Backend>& backend,
-                        c10::intrusive_ptr<c10d::Store> store, bool is_subgroup);
-  void note_step(int64_t step) { step_ = step; }
+  CallLog& calls() { return calls_; }
+  FlightRecorder& recorder() { return recorder_; }
 
-  /// For a rank that is failing: prints the table if it has waited in a collective until the
-  /// timeout.
-  void explain_failure();
+  /// This rank, or one of its collectives, has failed. Any thread may call it.
+  void note_failure();
+  /// Whether it has started no collective since then.
+  bool has_failed() { return failed_at_ == calls_.standing().calls_started; }
+  /// Gives NCCL's calls a few seconds to finish, and returns whether they have.
+  bool await_nccl();
 
  private:
-  class WatchedGroup;
-  using Clock = std::chrono::steady_clock;
+  using Clock = CallLog::Clock;
 
-  struct Position {
-    const char* operation = nullptr;
-    int64_t sequence = 0;  ///< 0 for send and recv.
-    bool in_subgroup = false;
-    std::string purpose;
-    CallSite site;
-    int64_t step = -1;
-    Clock::time_point since = Clock::now();
-  };
-
-  void note(const char* operation, int64_t sequence, bool in_subgroup);
-  void note_work(const c10::intrusive_ptr<c10d::Work>& work, bool of_nccl);
-  void forget_finished_work();
   void keep_watch(const std::stop_token& stop);
-  void publish(const Position& position);
+  void look(const CallLog::Standing& standing);
+  /// Does nothing once the store has gone with rank 0.
+  void with_store(const std::function<void()>& action);
   /// Of all ranks that ask about one standstill, the first prints.
-  void print_table(std::string_view headline, bool only_if_apart);
+  void print_table();
+  void advise_once();
+  [[noreturn]] void give_up(const CallLog::Standing& standing);
 
-  const c10::intrusive_ptr<c10d::Store> store_;
+  /// A connection of its own, since the job's is taken for as long as the job waits on it.
+  c10::intrusive_ptr<c10d::Store> store_;
   const int rank_;
   const int world_size_;
   const std::chrono::milliseconds timeout_;
-  std::atomic<int64_t> step_ = -1;
-  std::mutex mutex_;
-  std::condition_variable_any timer_;
-  Position position_;
-  /// Each tells whether a collective is done, oldest first.
-  std::deque<std::function<bool()>> unfinished_;
-  Clock::time_point overdue_since_;  ///< Of the last position in which this rank waited too long.
+  CallLog calls_;
+  FlightRecorder recorder_;
+  std::atomic<int64_t> failed_at_ = -1;
+  std::atomic<bool> advised_ = false;
+  int64_t published_ = -1;  ///< The id of a call, as is the next.
+  int64_t overdue_ = -1;
+  int64_t alarms_heard_ = 0;
   std::jthread thread_;
 };
 

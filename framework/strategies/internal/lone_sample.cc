@@ -7,8 +7,6 @@ namespace {
 
 constexpr const char* kChildName = "lockstep_lone_sample";
 
-thread_local const ScopedLoneSample* thread_lone_sample = nullptr;
-
 }  // namespace
 
 /// A child of the batch norm, so that it hears if the step itself sets that layer's mode.
@@ -45,11 +43,9 @@ ScopedLoneSample::ScopedLoneSample(const torch::nn::Module& module) {
     disguise_if<torch::nn::BatchNorm2dImpl>(each);
     disguise_if<torch::nn::BatchNorm3dImpl>(each);
   }
-  thread_lone_sample = this;
 }
 
 ScopedLoneSample::~ScopedLoneSample() {
-  thread_lone_sample = nullptr;
   for (const auto& layer : layers_) {
     layer->norm->unregister_module(kChildName);
     layer->options->track_running_stats(layer->tracks_statistics);
@@ -58,9 +54,10 @@ ScopedLoneSample::~ScopedLoneSample() {
 }
 
 std::optional<double> ScopedLoneSample::begin_training_pass(const at::Tensor& running_mean) {
-  if (thread_lone_sample == nullptr) return std::nullopt;
+  const ScopedLoneSample* scope = Inherited<const ScopedLoneSample>::current();
+  if (scope == nullptr) return std::nullopt;
   if (!running_mean.defined()) return 0;
-  for (const auto& layer : thread_lone_sample->layers_) {
+  for (const auto& layer : scope->layers_) {
     if (!layer->disguised || !layer->running_mean.is_same(running_mean)) continue;
     layer->batches.add_(1);
     const std::optional<double> momentum = layer->options->momentum();

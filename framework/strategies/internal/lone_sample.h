@@ -9,6 +9,8 @@
 
 #include <torch/nn/module.h>
 
+#include "lockstep/framework/internal/inherited.h"
+
 namespace lockstep::internal {
 
 class ScopedLoneSample {
@@ -29,6 +31,7 @@ class ScopedLoneSample {
   void disguise_if(const std::shared_ptr<torch::nn::Module>& module);
 
   std::vector<std::shared_ptr<Layer>> layers_;
+  Inherited<const ScopedLoneSample> scope_{*this};
 };
 
 }  // namespace lockstep::internal

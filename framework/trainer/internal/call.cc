@@ -30,6 +30,7 @@ State Call::run(const std::function<State()>& loops) {
 
 State Call::run_here(const std::function<State()>& loops) {
   const bool fits = stage_ == Stage::kFit;
+  reported_failure_ = false;
   logs().context = {.evaluating = !fits, .ranks_may_sit_out = joins_uneven_inputs()};
   try {
     setup_.connect();
@@ -46,9 +47,7 @@ State Call::run_here(const std::function<State()>& loops) {
     notify_without_logs(&Hooks::teardown, stage_);
     return result;
   } catch (const std::exception& error) {
-    if (dynamic_cast<const Preempted*>(&error) == nullptr) {
-      current_host().observer().on_failure(error);
-    }
+    report_failure();
     notify(&Hooks::on_exception, error);
     throw;
   }
@@ -61,6 +60,9 @@ State Call::run_placed(const std::function<State()>& loops) {
     strategy().place(module_);
     result = loops();
   } catch (...) {
+    // First, since copying the module back waits for the GPU, which may be in a collective that
+    // will never end.
+    report_failure();
     try {
       release(/*failed=*/true);
     } catch (const std::exception& error) {  // A broken GPU must not hide what broke it.
@@ -70,6 +72,14 @@ State Call::run_placed(const std::function<State()>& loops) {
   }
   release(/*failed=*/false);
   return result;
+}
+
+void Call::report_failure() try { throw; } catch (const Preempted&) {
+  return;
+} catch (const std::exception& error) {
+  if (!std::exchange(reported_failure_, true)) current_host().observer().on_failure(error);
+} catch (...) {
+  return;
 }
 
 void Call::release(bool failed) {

@@ -92,6 +92,8 @@ class Call final : public JobInternals {
  private:
   State run_here(const std::function<State()>& loops);
   State run_placed(const std::function<State()>& loops);
+  /// Tells the host of the exception that is being handled, once.
+  void report_failure();
   void release(bool failed);
   Optimization& fitting(std::string_view method) const;
 
@@ -103,6 +105,7 @@ class Call final : public JobInternals {
   Loop loop_;
   Optimization* optimization_ = nullptr;
   bool running_ = false;
+  bool reported_failure_ = false;
 };
 
 }  // namespace lockstep::internal

@@ -53,6 +53,8 @@ class Rank {
   virtual void yield() {}
   /// Lets the judge see the record as it is now, in case the rank crashes.
   virtual void publish() {}
+  /// What its tensors hold now, on all GPUs.
+  virtual int64_t gpu_bytes() { return gpus_->allocated_bytes(); }
   virtual void observe(const Observation& observation) = 0;
   virtual void report(const Assertion& failed) = 0;
   virtual void raise_signal(int signal) = 0;

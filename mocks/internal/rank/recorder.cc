@@ -54,7 +54,7 @@ void Recorder::on_fit_end(const torch::nn::Module& module) {
   if (Probe* probe = live_probe()) probe->on_fit_end();
   ProcessRecord* record = live_record();
   if (record == nullptr) return;
-  record->gpu_bytes_at_exit = rank_.gpus().allocated_bytes();
+  record->gpu_bytes_at_exit = rank_.gpu_bytes();
   record->batches_started = 0;
   record->data_ran_out = false;
 

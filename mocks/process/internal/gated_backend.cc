@@ -1,9 +1,6 @@
 #include "lockstep/mocks/process/internal/gated_backend.h"
 
 #include <ATen/ThreadLocalState.h>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-
-#include "lockstep/framework/host/internal/network.h"
 
 namespace lockstep::test::internal {
 
@@ -67,16 +64,20 @@ class GatedCall final : public PostedCall {
   int source_ = -1;
 };
 
-void GatedBackend::connect(const c10::intrusive_ptr<c10d::Store>& store) {
-  store_ = store;
+void GatedBackend::connect(int port) {
+  connect_through([&](const std::string& name) {
+    return network_.connect({.backend = name,
+                             .rank = rank_,
+                             .world_size = size_,
+                             .main_port = port,
+                             .timeout = timeout()});
+  });
+}
+
+void GatedBackend::connect_through(const std::function<ProcessGroupPtr(const std::string&)>& make) {
   const size_t printed = process_.record.output.size();
-  real_ = lockstep::internal::make_backend(
-      uses_real_nccl() ? "nccl" : "gloo",
-      {.store = c10::make_intrusive<c10d::PrefixStore>(std::to_string(id()), store),
-       .rank = rank_,
-       .size = size_,
-       .timeout = kRealTimeout,
-       .loopback_only = true});
+  real_group_ = make(uses_real_nccl() ? "nccl" : "gloo");
+  real_ = real_group_->getDefaultBackend();
   process_.record.output.resize(printed);  // Gloo's greeting is not the program's output.
   as_nccl_ = std::make_shared<NcclOverGloo>(real_);
   process_.ask(message::Connected{id()});
@@ -93,14 +94,19 @@ RecordingBackend::Ptr GatedBackend::subgroup(const std::vector<int>& ranks, int 
   const auto posted = std::make_shared<GatedCall>(process_, barrier, rules);
   GatedCall::post(posted, {barrier, timeout()}, nullptr);
   posted->wait({});
-  auto backend = c10::make_intrusive<GatedBackend>(process_, group, rules, rank, size, timeout());
-  backend->connect(store_);
+  auto backend =
+      c10::make_intrusive<GatedBackend>(process_, network_, group, rules, rank, size, timeout());
+  backend->connect_through(
+      [&](const std::string& name) { return network_.subgroup(real_group_, {ranks, name}); });
   return backend;
 }
 
 PostedCalls GatedBackend::post(std::span<Described> calls, std::chrono::milliseconds timeout) {
   std::vector<std::shared_ptr<GatedCall>> posted;
   for (auto& [call, request] : calls) {
+    // NCCL takes each process for a host of its own then, and so must the judge.
+    if (process_.shares_gpu() && request.physical_gpu >= 0)
+      request.physical_gpu = process_.setup.index;
     posted.push_back(std::make_shared<GatedCall>(process_, request, rules()));
     GatedCall::post(posted.back(), {request, timeout},
                     uses_real_nccl() ? nullptr : on_gloo(std::move(call)));
@@ -123,6 +129,8 @@ std::function<void(GatedCall&)> GatedBackend::on_gloo(Call call) const {
 // A kernel must be queued now, in its place on the caller's stream.
 void GatedBackend::queue_on_nccl(std::span<Described> calls,
                                  std::span<const std::shared_ptr<GatedCall>> posted) {
+  // Making a communicator waits for the other members unseen, so they first meet at the judge.
+  if (calls.front().request.connects) posted.front()->wait({.only_to_connect = true});
   const bool together = calls.front().call.is_coalesced;
   if (together) real_->startCoalescing();
   for (size_t i = 0; i < calls.size(); ++i)

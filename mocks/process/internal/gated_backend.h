@@ -3,28 +3,28 @@
 #pragma once
 
 #include "lockstep/mocks/internal/rank/recording_backend.h"
+#include "lockstep/mocks/process/internal/loopback_network.h"
 #include "lockstep/mocks/process/internal/nccl_over_gloo.h"
 #include "lockstep/mocks/process/internal/real_call.h"
 #include "lockstep/mocks/process/internal/supervised_process.h"
 
 namespace lockstep::test::internal {
 
-/// The ranks have all arrived by the time they connect, and the supervisor keeps the job's
-/// timeouts.
-inline constexpr std::chrono::minutes kRealTimeout(30);
-
 class GatedCall;
 
 class GatedBackend final : public RecordingBackend {
  public:
-  GatedBackend(SupervisedProcess& process, int id, Rules rules, int rank, int size,
-               std::chrono::milliseconds timeout)
-      : RecordingBackend(id, rules, rank, size, timeout), process_(process) {}
+  GatedBackend(SupervisedProcess& process, LoopbackNetwork& network, int id, Rules rules, int rank,
+               int size, std::chrono::milliseconds timeout)
+      : RecordingBackend(id, rules, rank, size, timeout), process_(process), network_(network) {}
 
-  void connect(const c10::intrusive_ptr<c10d::Store>& store);
+  /// For a whole group, whose rank 0 listens on `port`.
+  void connect(int port);
   Ptr subgroup(const std::vector<int>& ranks, int rank, Rules rules) override;
 
  private:
+  /// `make` gets the name of the real backend.
+  void connect_through(const std::function<ProcessGroupPtr(const std::string&)>& make);
   Rank& caller() override { return process_; }
   PostedCalls post(std::span<Described> calls, std::chrono::milliseconds timeout) override;
   std::function<void(GatedCall&)> on_gloo(Call call) const;
@@ -35,8 +35,9 @@ class GatedBackend final : public RecordingBackend {
     return rules() == Rules::kNccl && process_.mode() == RunMode::kGpu;
   }
 
-  c10::intrusive_ptr<c10d::Store> store_;
   SupervisedProcess& process_;
+  LoopbackNetwork& network_;
+  ProcessGroupPtr real_group_;
   c10::intrusive_ptr<c10d::Backend> real_;
   std::shared_ptr<NcclOverGloo> as_nccl_;
 };

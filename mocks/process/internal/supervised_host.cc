@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-#include "lockstep/framework/host/internal/network.h"
+#include "lockstep/framework/host/internal/nccl.h"
 #include "lockstep/mocks/internal/rank/rank_host.h"
 #include "lockstep/mocks/process/internal/gated_backend.h"
 #include "lockstep/mocks/process/internal/real_gpus.h"
@@ -18,6 +18,7 @@ class SupervisedHost final : public RankHost {
       : RankHost(process, briefing.surroundings),
         process_(process),
         real_host_(real_host),
+        network_(real_host),
         assignment_(briefing.assignment) {}
 
   int free_port() const override { return process_.ask(message::FreePort()); }
@@ -32,8 +33,9 @@ class SupervisedHost final : public RankHost {
   }
 
   GpuMemory gpu_memory(int index) const override {
-    return process_.mode() == RunMode::kGpu ? real_host_.gpu_memory(index)
-                                            : RankHost::gpu_memory(index);
+    if (process_.mode() != RunMode::kGpu) return RankHost::gpu_memory(index);
+    lockstep::internal::free_cublas_workspaces();  // Virtual GPUs have none.
+    return real_host_.gpu_memory(process_.shares_gpu() ? 0 : index);
   }
 
   void relaunch(const std::vector<Child>& children) override {
@@ -59,18 +61,12 @@ class SupervisedHost final : public RankHost {
 
   ProcessGroupPtr init_process_group(const ProcessGroupOptions& options) override {
     const auto timeout = prepare_to_join(options);
-    c10::intrusive_ptr<c10d::TCPStore> store;
-    if (options.rank == 0) store = lockstep::internal::serve_on_loopback(kRealTimeout);
-    const auto [id, port] = process_.ask(message::Join{options, store ? store->getPort() : 0});
-    if (!store) {
-      store = c10::make_intrusive<c10d::TCPStore>(
-          "127.0.0.1",
-          c10d::TCPStoreOptions{
-              .port = static_cast<uint16_t>(port), .waitWorkers = false, .timeout = kRealTimeout});
-    }
-    const auto backend = c10::make_intrusive<GatedBackend>(
-        process_, id, rules_of(options.backend), options.rank, options.world_size, timeout);
-    backend->connect(store);
+    const auto [id, port] =
+        process_.ask(message::Join{options, options.rank == 0 ? network_.listen() : 0});
+    const auto backend =
+        c10::make_intrusive<GatedBackend>(process_, network_, id, rules_of(options.backend),
+                                          options.rank, options.world_size, timeout);
+    backend->connect(port);
     return adopt(backend);
   }
 
@@ -95,6 +91,7 @@ class SupervisedHost final : public RankHost {
 
   SupervisedProcess& process_;
   Host& real_host_;
+  LoopbackNetwork network_;
   std::optional<lockstep::internal::Assignment> assignment_;  ///< Until a worker reaches its call.
   size_t calls_replayed_ = 0;
   std::shared_ptr<void> replay_scope_;
@@ -106,7 +103,8 @@ SupervisedProcess* own_process = nullptr;
 
 void run_supervised(const Briefing& briefing, std::shared_ptr<GpuNode> node, Channel& channel,
                     Host& real_host, const std::function<void()>& program) {
-  SupervisedProcess process(briefing.setup, std::move(node), briefing.mode, channel);
+  SupervisedProcess process(briefing.setup, std::move(node), briefing.mode,
+                            briefing.real_gpus.shared, channel);
   own_process = &process;
   std::set_terminate([] { own_process->die(describe_termination()); });
   std::cout.rdbuf(process.output());
@@ -115,7 +113,7 @@ void run_supervised(const Briefing& briefing, std::shared_ptr<GpuNode> node, Cha
   process.enter(host, [&] {
     if (host.replaying()) host.begin_replay();
     process.finish_with([&] {
-      if (briefing.mode == RunMode::kGpu) claim_real_gpus(process, briefing.first_real_gpu);
+      if (briefing.mode == RunMode::kGpu) claim_real_gpus(process, briefing.real_gpus);
       program();
       return std::string();
     });

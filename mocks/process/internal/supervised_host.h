@@ -4,6 +4,7 @@
 #include "lockstep/framework/host/internal/spawn_messages.h"
 #include "lockstep/mocks/internal/rank/rank_files.h"
 #include "lockstep/mocks/process/internal/fork.h"
+#include "lockstep/mocks/process/internal/real_gpus.h"
 #include "lockstep/mocks/process/mode.h"
 
 namespace lockstep::test::internal {
@@ -13,7 +14,7 @@ struct Briefing {
   RunMode mode = RunMode::kProcess;
   RankSetup setup;
   Surroundings surroundings;
-  int first_real_gpu = 0;                                    ///< Of its node, in gpu mode.
+  RealGpus real_gpus;                                        ///< In gpu mode.
   std::optional<lockstep::internal::Assignment> assignment;  ///< Of a spawned worker.
 };
 

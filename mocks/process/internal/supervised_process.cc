@@ -7,8 +7,11 @@
 namespace lockstep::test::internal {
 
 SupervisedProcess::SupervisedProcess(RankSetup given, std::shared_ptr<GpuNode> node, RunMode mode,
-                                     Channel& channel)
-    : Rank(std::move(given), std::move(node)), channel_(channel), mode_(mode) {
+                                     bool shares_gpu, Channel& channel)
+    : Rank(std::move(given), std::move(node)),
+      channel_(channel),
+      mode_(mode),
+      shares_gpu_(shares_gpu) {
   std::thread([this] { read_answers(); }).detach();
 }
 
@@ -48,6 +51,7 @@ std::string SupervisedProcess::exchange(const message::Message& question) {
 void SupervisedProcess::finish_with(const std::function<std::string()>& work) {
   const auto flush = [this] {
     if (probe) probe->flush();
+    if (mode_ == RunMode::kGpu && !record.gpu_bytes_at_exit) record.gpu_bytes_at_exit = gpu_bytes();
     std::fflush(nullptr);
   };
   try {
@@ -60,6 +64,10 @@ void SupervisedProcess::finish_with(const std::function<std::string()>& work) {
     tell(message::Fail{Thrown::from(std::current_exception())});
   }
   while (true) ::pause();
+}
+
+int64_t SupervisedProcess::gpu_bytes() {
+  return mode_ == RunMode::kGpu ? real_gpu_bytes() : Rank::gpu_bytes();
 }
 
 void SupervisedProcess::raise_signal(int signal) {

@@ -18,10 +18,13 @@ class SupervisedProcess final : public Rank {
   using OnAnswer = std::function<void(const message::Answer&)>;
 
   /// From now on the process exits the moment its supervisor is gone.
-  SupervisedProcess(RankSetup given, std::shared_ptr<GpuNode> node, RunMode mode, Channel& channel);
+  SupervisedProcess(RankSetup given, std::shared_ptr<GpuNode> node, RunMode mode, bool shares_gpu,
+                    Channel& channel);
 
   static SupervisedProcess& current() { return dynamic_cast<SupervisedProcess&>(Rank::current()); }
   RunMode mode() const { return mode_; }
+  /// Whether all of its job's GPUs are one real GPU, which is its cuda:0.
+  bool shares_gpu() const { return shares_gpu_; }
 
   /// Does not wait, and returns the message's id. `on_answer` runs on another thread.
   int64_t tell(const message::Message& message, OnAnswer on_answer = nullptr);
@@ -36,6 +39,7 @@ class SupervisedProcess final : public Rank {
   /// Runs `work`, says how it ended, and waits to be ended.
   [[noreturn]] void finish_with(const std::function<std::string()>& work);
 
+  int64_t gpu_bytes() override;
   void publish() override { tell(message::Publish()); }
   void observe(const Observation& observation) override { tell(observation); }
   void report(const Assertion& failed) override { tell(failed); }
@@ -48,6 +52,7 @@ class SupervisedProcess final : public Rank {
 
   Channel& channel_;
   const RunMode mode_;
+  const bool shares_gpu_;
   const std::thread::id main_thread_ = std::this_thread::get_id();
   std::mutex mutex_;
   int64_t messages_sent_ = 0;

@@ -34,8 +34,9 @@ void Supervisor::stand_in_for(const std::function<void()>& program) {
   world.scheduler.when_idle([this] { wait_for_processes(); });
   auto made = std::make_unique<StandIn>(*this, process, [&](Channel& channel) {
     const int node = process.setup.node;
-    Briefing briefing{mode_, process.setup, world.surroundings, 0, process.spawning.assignment};
-    for (int i = 0; i < node; ++i) briefing.first_real_gpu += world.cluster.nodes[i].gpus;
+    Briefing briefing{mode_, process.setup, world.surroundings, real_gpus_,
+                      process.spawning.assignment};
+    for (int i = 0; i < node; ++i) briefing.real_gpus.first += world.cluster.nodes[i].gpus;
     run_supervised(briefing, world.gpus[node], channel, real_host_, program);
   });
   StandIn& stand_in = *(stand_ins_[process.setup.index] = std::move(made));

@@ -1,6 +1,7 @@
 // Starts a real process for each simulated one, and notices when one speaks, dies or stays silent.
 #pragma once
 
+#include "lockstep/mocks/process/internal/real_gpus.h"
 #include "lockstep/mocks/process/internal/stand_in.h"
 #include "lockstep/mocks/process/mode.h"
 
@@ -9,7 +10,8 @@ namespace lockstep::test::internal {
 /// For one attempt of a job.
 class Supervisor {
  public:
-  Supervisor(RunMode mode, std::chrono::milliseconds watchdog) : mode_(mode), watchdog_(watchdog) {}
+  Supervisor(RunMode mode, RealGpus real_gpus, std::chrono::milliseconds watchdog)
+      : mode_(mode), real_gpus_(std::move(real_gpus)), watchdog_(watchdog) {}
   ~Supervisor();
 
   /// Forks the calling simulated process, and serves the fork until `program` has ended in it.
@@ -27,6 +29,7 @@ class Supervisor {
   void note_death(StandIn& stand_in);
 
   const RunMode mode_;
+  const RealGpus real_gpus_;
   const std::chrono::milliseconds watchdog_;
   Host& real_host_ = current_host();
   /// A process that has ended its program stays until the job has, so that no connection closes
