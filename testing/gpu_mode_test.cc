@@ -21,6 +21,7 @@ auto on_a_machine_with(const Variables& variables) {
 std::string as_ranks_see(RunMode mode, const Variables& env,
                          const std::vector<std::string>& names) {
   const Report report = run({.mode = mode, .env = env}, [&] {
+    current_host().init_process_group({});
     for (const std::string& name : names)
       std::cout << current_host().env(name).value_or("-") << ' ';
   });

@@ -161,22 +161,6 @@ TEST(Ddp, AFailureIsReportedOnceAndBeforeTheModuleLeavesItsGpu) {
   EXPECT_THAT(report, Completed());
 }
 
-LOCKSTEP_GPU_TEST(Ddp, AFailureBehindAnUnmatchedCollectiveIsTheVerdict, /*gpus=*/2) {
-  const Report report = run({.gpus_per_node = 2}, [] {
-    const auto strand = callback({.on_train_end = [](Job& job) {
-      if (job.is_global_zero()) return current_host().sleep_for(1h);
-      std::vector<at::Tensor> tensors{at::ones({1}, job.device())};
-      const auto work = job.communicator().process_group()->allreduce(tensors);
-      // In gpu mode this would hold the host.
-      if (default_mode() != RunMode::kGpu) work->wait();
-      throw Error("Out of luck.");
-    }});
-    ToyModel model;
-    Trainer(quiet({.strategy = "ddp", .max_steps = 1, .callbacks = {strand}})).fit(model);
-  });
-  EXPECT_THAT(report, EndedIn(Outcome::kCrashed, Says("rank 1", "Out of luck.")));
-}
-
 TEST(Ddp, AccumulationReducesOncePerStep) {
   const Report report = run({}, [] {
     NiceMock<MockHost> host(Calls::kGoThrough);

@@ -12,6 +12,7 @@ lockstep_binary(
 lockstep_library(
     name = "jobs",
     hdrs = ["jobs.h"],
+    visibility = ["//tools/proof:__pkg__"],
     deps = ["//framework"],
 )
 

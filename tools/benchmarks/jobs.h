@@ -20,6 +20,12 @@ inline double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+/// Once the device has done all that is queued.
+inline Clock::time_point now_on(at::Device device) {
+  if (device.is_cuda()) torch::cuda::synchronize(device.index());
+  return Clock::now();
+}
+
 inline Batch samples(Widths widths, int64_t count) {
   return {{"inputs", at::randn({count, widths.front()})}};
 }
@@ -46,17 +52,35 @@ class Regression : public Module {
   std::vector<torch::nn::Linear> layers_;
 };
 
+/// The seconds that each step of one shuffled epoch takes after the warm-up, without the Trainer.
+inline double timed_by_hand(Regression& model, const Batch& data, int64_t batch_size,
+                            at::Device device) {
+  model.to(device);
+  torch::optim::SGD sgd(model.parameters(), kRate);
+  Clock::time_point start;
+  const std::vector<at::Tensor> order = at::randperm(data.size()).split(batch_size);
+  for (int64_t step = 0; step < std::ssize(order); ++step) {
+    if (step == kWarmUpSteps) start = now_on(device);
+    const at::Tensor loss = model.loss(data["inputs"].index_select(0, order[step]).to(device));
+    sgd.zero_grad();
+    loss.backward();
+    sgd.step();
+  }
+  const std::chrono::duration<double> taken = now_on(device) - start;
+  return taken.count() / static_cast<double>(order.size() - kWarmUpSteps);
+}
+
 /// On rank 0, the seconds that each of `steps` steps takes after the warm-up.
 inline std::optional<double> timed_fit(TrainerOptions options, Module& model,
                                        const DataLoader& loader, int64_t steps) {
   struct Stopwatch : Callback {
     void on_train_batch_end(const at::Tensor& /*loss*/, const Batch& /*batch*/,
                             int64_t index) override {
-      if (index == kWarmUpSteps - 1) start = Clock::now();
-      if (job().progress().data_finished) seconds = seconds_since(start);
+      if (index == kWarmUpSteps - 1) start = now_on(job().device());
+      if (job().progress().data_finished) taken = now_on(job().device()) - start;
     }
     Clock::time_point start;
-    double seconds = 0;
+    std::chrono::duration<double> taken{};
   };
   const auto stopwatch = std::make_shared<Stopwatch>();
   options.max_epochs = 1;
@@ -67,7 +91,7 @@ inline std::optional<double> timed_fit(TrainerOptions options, Module& model,
   Trainer trainer(std::move(options));
   trainer.fit(model, loader);
   if (!trainer.is_global_zero()) return std::nullopt;
-  return stopwatch->seconds / static_cast<double>(steps);
+  return stopwatch->taken.count() / static_cast<double>(steps);
 }
 
 }  // namespace lockstep::benchmarks

@@ -60,17 +60,7 @@ void mlp_step(benchmark::State& state) {
   Regression model(kMlp);
   std::vector<double> ratios;
   for ([[maybe_unused]] const auto repetition : state) {
-    torch::optim::SGD sgd(model.parameters(), kRate);
-    Clock::time_point start;
-    const std::vector<at::Tensor> order = at::randperm(data.size()).split(kBatch);
-    for (int64_t step = 0; step < std::ssize(order); ++step) {
-      if (step == kWarmUpSteps) start = Clock::now();
-      const at::Tensor loss = model.loss(data["inputs"].index_select(0, order[step]));
-      sgd.zero_grad();
-      loss.backward();
-      sgd.step();
-    }
-    const double by_hand = seconds_since(start) / kSteps;
+    const double by_hand = timed_by_hand(model, data, kBatch, at::kCPU);
     const double trainer = *timed_fit(
         {.devices = 1}, model, DataLoader(data, {.batch_size = kBatch, .shuffle = true}), kSteps);
     state.SetIterationTime(trainer);

@@ -12,11 +12,12 @@ ROOT = Path(__file__).resolve().parents[2]
 OUTPUT = ROOT / "tools/build/targets.cmake"
 HEADING = "# Written by tools/build/write_targets.py from Bazel's targets. Do not edit.\n"
 
-# The libraries that CMake installs or the command links, the tests, and the programs that they run.
+# The libraries that CMake installs or the command links, the tests, and the programs that they
+# or the proof run.
 QUERY = """
 let tests = kind(cc_test, //...) in
 kind(cc_library, //... - //examples/... - //tools/... + //tools:all) - //scenarios:test_main
-+ $tests + kind(cc_binary, labels(data, $tests))
++ $tests + kind(cc_binary, labels(data, $tests) + //tools/proof:all)
 """
 
 

@@ -160,7 +160,12 @@ class WatchedGroup final : public SingleBackendGroup {
 }  // namespace
 
 BackendCloser::~BackendCloser() {
-  if (backend_.use_count() == 1) close(std::uncaught_exceptions() > 0 || reporter_->has_failed());
+  if (backend_.use_count() > 1) return;
+  const bool failed = std::uncaught_exceptions() > 0 || reporter_->has_failed();
+  close(failed);
+  // Gloo cannot abort, and its destructor would wait out the timeout of a call that is stuck.
+  if (failed && backend_->getBackendName() == "gloo" && reporter_->calls().standing().unfinished)
+    std::thread([stuck = std::move(backend_)] {}).detach();
 }
 
 void BackendCloser::close(bool failed) {
