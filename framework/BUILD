@@ -37,6 +37,13 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "operator_inputs",
+    srcs = ["internal/operator_inputs.cc"],
+    hdrs = ["internal/operator_inputs.h"],
+    visibility = ["//:__subpackages__"],
+)
+
+lockstep_library(
     name = "require",
     hdrs = ["internal/require.h"],
     torch = False,

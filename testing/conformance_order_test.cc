@@ -40,17 +40,17 @@ class Order : public ::testing::TestWithParam<RunMode> {
     return run_ranks({.mode = GetParam(), .world_size = world_size, .backend = backend}, body);
   }
 
-  /// Rank 1 runs `joins` only once the host of rank 0 has got past `starts`, so the job deadlocks
-  /// exactly if that holds the host.
-  static bool holds_host(const std::string& backend, const Body& first, const Body& starts,
-                         const Body& joins) {
-    const Report run = on(backend, [&](const Communicator& world) {
+  // In these two, rank 1 joins a call only once the host of rank 0 has got past it. So the job
+  // deadlocks exactly if that host is held.
+
+  static bool first_call_holds_host(const Body& call) {
+    const Report run = on("nccl", [&](const Communicator& world) {
       const Communicator hosts(another_group(world, "gloo").process_group(), at::kCPU);
-      first(world);
+      world.barrier();
       const Communicator ranks = another_group(world);
-      if (ranks.rank() == 0) starts(ranks);
+      if (ranks.rank() == 0) call(ranks);
       hosts.barrier();
-      if (ranks.rank() == 1) joins(ranks);
+      if (ranks.rank() == 1) call(ranks);
     });
     EXPECT_THAT(run, ::testing::AnyOf(Completed(), EndedIn(Outcome::kDeadlock)));
     return run.outcome == Outcome::kDeadlock;
@@ -63,12 +63,13 @@ class Order : public ::testing::TestWithParam<RunMode> {
       if (variable != nullptr) current_host().set_env(variable, "1");
       const Communicator ranks = another_group(world);
       ranks.barrier();  // Makes the communicator.
-      if (ranks.rank() == 1) hosts.barrier();
+      const auto meet = [&] { hosts.barrier(); };
+      if (ranks.rank() == 1) meet();
       Tensors tensors{one(ranks)};
       const auto work = ranks.process_group()->allreduce(tensors);
       if (ranks.rank() == 0) {
         act({*work, tensors[0], ranks.device()});
-        hosts.barrier();
+        meet();
       }
       work->wait();
       EXPECT_EQ(tensors[0].item<int>(), 2);
@@ -90,7 +91,7 @@ TEST_P(Order, N1NcclsWaitLetsTheHostGoOn) {
   }));
 }
 
-TEST_P(Order, N1ATimeoutBlockingModeOrABarrierHoldsTheHost) {
+TEST_P(Order, N1ATimeoutOrBlockingModeHoldsTheHost) {
   EXPECT_TRUE(holds_host([](const Unjoined& call) { call.work.wait(1min); }));
   EXPECT_TRUE(holds_host(wait, "nccl", "TORCH_NCCL_BLOCKING_WAIT"));
 }
@@ -164,14 +165,15 @@ TEST_P(Order, N5ATensorIsTheCollectivesUntilSomethingWaitsForIt) {
   const auto halve_after = [](const std::string& backend, const Body& between) {
     return on(backend, [&](const Communicator& ranks) {
       const at::Tensor tensor = one(ranks);
-      PendingCollective sum = ranks.start_all_reduce(tensor, Communicator::Op::SUM, "", {"train.cc", 41});
+      PendingCollective sum =
+          ranks.start_all_reduce(tensor, Communicator::Op::SUM, "", {"train.cc", 41});
       between(ranks);
       tensor.div_(2);
       sum.wait();
     });
   };
-  const auto races = HasFinding("unordered_access", AllOf(HasSubstr("aten::div_"),
-                                                          HasSubstr("all_reduce at train.cc:41")));
+  const auto races = HasFinding(
+      "unordered_access", AllOf(HasSubstr("aten::div_"), HasSubstr("all_reduce at train.cc:41")));
   const Body later_call = [](const Communicator& ranks) { ranks.all_reduce(one(ranks)); };
   const Body other_group = [&](const Communicator& ranks) { later_call(another_group(ranks)); };
   const Body whole_gpu = [](const Communicator& ranks) {
@@ -235,7 +237,7 @@ void pass_one_on(const Communicator& ranks) {
 }
 
 TEST_P(Order, N7APairsFirstTransferHoldsTheHost) {
-  EXPECT_TRUE(holds_host("nccl", do_nothing, pass_one_on, pass_one_on));
+  EXPECT_TRUE(first_call_holds_host(pass_one_on));
 }
 
 TEST_P(Order, N8OnlyTheClosingWorkOfABatchCounts) {
@@ -261,7 +263,7 @@ TEST_P(Order, N8ABatchThatIsAGroupsFirstUseNeedsEveryMember) {
     };
     return on("nccl", body, 3);
   };
-  EXPECT_THAT(two_of_three_swap(false), EndedIn(Outcome::kDeadlock, HasSubstr("communicator")));
+  EXPECT_THAT(two_of_three_swap(false), EndedIn(Outcome::kDeadlock, HasSubstr("the whole group")));
   EXPECT_THAT(two_of_three_swap(true), CompletedWithoutFindings());
 }
 
@@ -271,8 +273,11 @@ TEST_P(Order, N9AllRanksLaunchOnTheirGroupsInOneOrder) {
       std::vector groups{ranks, another_group(ranks)};
       for (const Communicator& group : groups) group.barrier();
       if (crossed && ranks.rank() == 1) std::swap(groups[0], groups[1]);
-      PendingCollective first = groups[0].start_all_reduce(one(ranks));
-      PendingCollective second = groups[1].start_all_reduce(one(ranks));
+      const auto start = [](const Communicator& group) {
+        return group.start_all_reduce(one(group));
+      };
+      PendingCollective first = start(groups[0]);
+      PendingCollective second = start(groups[1]);
       first.wait();
       second.wait();
     });
@@ -284,7 +289,7 @@ TEST_P(Order, N9AllRanksLaunchOnTheirGroupsInOneOrder) {
 
 TEST_P(Order, N10AGroupsFirstCollectiveHoldsTheHost) {
   const Body sum = [](const Communicator& ranks) { ranks.all_reduce(one(ranks)); };
-  EXPECT_TRUE(holds_host("nccl", sum, sum, sum));
+  EXPECT_TRUE(first_call_holds_host(sum));
 }
 
 TEST_P(Order, N11OnlyAWaitOfTheHostLearnsThatAPeerHasDied) {
@@ -357,7 +362,8 @@ TEST_P(Order, N22GloosFlatReduceScatterEndsOnlyInsideWait) {
 TEST_P(Order, AProcessThatEndsWithACallPendingIsNamed) {
   for (const std::string backend : {"gloo", "nccl"}) {
     const Report run = on(backend, [](const Communicator& ranks) {
-      PendingCollective sum = ranks.start_all_reduce(one(ranks), Communicator::Op::SUM, "", {"train.cc", 41});
+      PendingCollective sum =
+          ranks.start_all_reduce(one(ranks), Communicator::Op::SUM, "", {"train.cc", 41});
       if (ranks.rank() == 0) sum.wait();
     });
     EXPECT_THAT(run, AllOf(Completed(),

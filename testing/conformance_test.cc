@@ -1,6 +1,8 @@
 // What every backend must do, simulated or real. A test is a function of a Communicator that uses
 // only c10d and the host, and expected values come from arithmetic on plain numbers.
 
+#include "lockstep/testing/internal/conformance.h"
+
 #include <algorithm>
 #include <functional>
 #include <numeric>
@@ -11,7 +13,6 @@
 #include <torch/torch.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/testing/internal/conformance.h"
 
 namespace lockstep::test::conformance {
 namespace {
@@ -322,7 +323,8 @@ TEST_P(Conformance, RefusesArgumentsThatDoNotFitEachOther) {
 }
 
 TEST_P(Conformance, RefusesToGatherIntoTooLongAList) {
-  if (GetParam().ranks.mode == RunMode::kGpu) GTEST_SKIP() << "Real NCCL does not check the length.";
+  if (GetParam().ranks.mode == RunMode::kGpu)
+    GTEST_SKIP() << "Real NCCL does not check the length.";
   on_every_rank([](const Communicator& ranks) {
     Tensors inputs{blank(ranks, at::kFloat)};
     TensorLists too_many{Tensors(ranks.world_size() + 1, inputs[0])};

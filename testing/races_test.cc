@@ -72,7 +72,8 @@ TEST(Races, ACopyToTheHostThatIsReadAtOnceIsNamed) {
       EXPECT_EQ(arriving.item<float>(), 7);
     });
   };
-  EXPECT_THAT(download(false), HasFinding("unordered_access", HasSubstr("Synchronize with the copy")));
+  EXPECT_THAT(download(false),
+              HasFinding("unordered_access", HasSubstr("Synchronize with the copy")));
   EXPECT_THAT(download(true), CompletedWithoutFindings());
 }
 
@@ -102,13 +103,16 @@ Report prefetch(Prefetch how) {
   });
 }
 
-TEST(Races, PrefetchingOnASideStreamIsNoRace) { EXPECT_THAT(prefetch({}), CompletedWithoutFindings()); }
+TEST(Races, PrefetchingOnASideStreamIsNoRace) {
+  EXPECT_THAT(prefetch({}), CompletedWithoutFindings());
+}
 
 TEST(Races, TwoStreamsWithNoEventAreNamedWithBothPlaces) {
-  EXPECT_THAT(prefetch({.waits = false}),
-              HasFinding("unordered_access",
-                         ContainsRegex("aten::add_ at races_test.cc:[0-9]+ reads memory that "
-                                       "aten::copy_ at races_test.cc:[0-9]+ may still be writing")));
+  EXPECT_THAT(
+      prefetch({.waits = false}),
+      HasFinding("unordered_access",
+                 ContainsRegex("aten::add_ at races_test.cc:[0-9]+ reads memory that "
+                               "aten::copy_ at races_test.cc:[0-9]+ may still be writing")));
 }
 
 TEST(Races, MemoryThatIsReusedWhileAnotherStreamNeedsItIsNamed) {

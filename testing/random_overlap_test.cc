@@ -111,7 +111,8 @@ Program race_free_program(uint32_t seed) {
   for (int id = 0; id < 14; ++id) {
     Step step = random_work(random);
     step.id = id;
-    for (auto open = oracle.unordered_with(step); !open.empty(); open = oracle.unordered_with(step)) {
+    for (auto open = oracle.unordered_with(step); !open.empty();
+         open = oracle.unordered_with(step)) {
       // A wait somewhere else may or may not help, and makes orders that go through a third place.
       const int place = random() % 4 == 0 ? static_cast<int>(random() % (kHost + 1)) : step.place;
       add({.kind = Step::kWait, .place = place, .id = *open.rbegin()});
@@ -141,7 +142,8 @@ std::array<std::array<double, kBuffers>, 2> values_after(const Program& program)
 
 std::array<double, kBuffers> execute(const Program& program, const Communicator& ranks) {
   const at::Device gpu = ranks.device();
-  const std::array groups{ranks.process_group(), current_host().new_group(ranks.process_group(), {})};
+  const std::array groups{ranks.process_group(),
+                          current_host().new_group(ranks.process_group(), {})};
   const std::array streams{current_stream(gpu), side_stream(gpu), side_stream(gpu)};
   std::vector<at::Tensor> buffers;
   for (int buffer = 0; buffer < kBuffers; ++buffer) {
@@ -171,7 +173,8 @@ std::array<double, kBuffers> execute(const Program& program, const Communicator&
 
   torch::cuda::synchronize(gpu.index());
   std::array<double, kBuffers> values{};
-  for (int buffer = 0; buffer < kBuffers; ++buffer) values[buffer] = buffers[buffer][1].item<double>();
+  for (int buffer = 0; buffer < kBuffers; ++buffer)
+    values[buffer] = buffers[buffer][1].item<double>();
   return values;
 }
 

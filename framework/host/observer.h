@@ -115,6 +115,9 @@ class Observer {
   /// The optimizer has taken a step that should change parameters: no overflow skipped it, and no
   /// scheduler holds its rate at zero. The on_optimizer_step of that step follows.
   virtual void on_update(const torch::optim::Optimizer& /*optimizer*/) {}
+  /// Between these two, the strategy changes the random generators. That is no draw of the model's.
+  virtual void on_reseed_start() {}
+  virtual void on_reseed_end() {}
 };
 
 }  // namespace lockstep

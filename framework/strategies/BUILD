@@ -29,6 +29,7 @@ lockstep_library(
     visibility = ["//visibility:public"],
     deps = [
         ":plain_reducer",
+        "//framework:operator_inputs",
         "//framework:require",
         "//framework:shared_memory",
         "//framework:text",

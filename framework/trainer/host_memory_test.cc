@@ -63,6 +63,8 @@ TEST(SavingACheckpoint, HoldsAFractionOfItAtATimeAndSurvivesAFullDiskOnTheWay) {
                                           {.name = "pipeline"}}) {
     const ScratchFolder folder;
     const Report report = run({.mode = RunMode::kSim, .gpus_per_node = 3, .checks = false}, [&] {
+      // A virtual GPU keeps what a rank has queued in host memory, which a real one does not.
+      current_host().set_env("TORCH_NCCL_BLOCKING_WAIT", "1");
       WatchedDisk disk(folder.path());
       Large model(/*sharded=*/strategy.bucket_cap_mb == 1);
       const auto save = callback({.on_train_end = [&](Job& job) {

@@ -31,8 +31,7 @@ std::vector<Tensor> train(c10::Device device, torch::Dtype dtype, const Make& ma
   std::vector<Tensor> record;
   for (int step = 0; step < 3; ++step) {
     optimizer.zero_grad();
-    const Tensor loss =
-        loss_of(model, moved(input));
+    const Tensor loss = loss_of(model, moved(input));
     loss.backward();
     optimizer.step();
     record.push_back(loss.detach());

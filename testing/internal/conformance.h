@@ -36,7 +36,8 @@ inline at::Tensor blank(const Communicator& ranks, at::ScalarType dtype, int64_t
   return torch::zeros({length}, torch::dtype(dtype).device(ranks.device()));
 }
 
-inline Tensors for_each_rank(const Communicator& ranks, const std::function<at::Tensor(int)>& make) {
+inline Tensors for_each_rank(const Communicator& ranks,
+                             const std::function<at::Tensor(int)>& make) {
   Tensors tensors;
   tensors.reserve(ranks.world_size());
   for (int rank = 0; rank < ranks.world_size(); ++rank) tensors.push_back(make(rank));
@@ -76,7 +77,8 @@ inline void on_bare_backend(const Communicator& ranks, void (*body)(const Commun
 
 inline Pool& pool_for(const RanksOptions& options) {
   static std::map<std::string, Pool> pools;
-  return pools.try_emplace(options.backend + std::to_string(options.world_size), options).first->second;
+  return pools.try_emplace(options.backend + std::to_string(options.world_size), options)
+      .first->second;
 }
 
 class Conformance : public ::testing::TestWithParam<Subject> {

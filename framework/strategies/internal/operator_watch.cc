@@ -5,23 +5,14 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 
+#include "lockstep/framework/internal/operator_inputs.h"
+
 namespace lockstep::internal {
 namespace {
 
 thread_local std::vector<OperatorWatch*> thread_watches;
 thread_local at::CallbackHandle thread_callback = 0;
 thread_local bool thread_is_looking = false;
-
-// Without NDEBUG, RecordFunction::inputs() asserts a flag that a release build of LibTorch never
-// sets. An explicit instantiation may name the private member behind it.
-c10::ArrayRef<const c10::IValue> inputs_of(const at::RecordFunction& call);
-template <auto kMember>
-struct InputsOf {
-  friend c10::ArrayRef<const c10::IValue> inputs_of(const at::RecordFunction& call) {
-    return call.*kMember;
-  }
-};
-template struct InputsOf<&at::RecordFunction::inputs_>;
 
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();

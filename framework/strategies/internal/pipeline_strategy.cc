@@ -44,6 +44,13 @@ Sequential& find_net(Module& module) {
   refuse("The pipeline divides a lockstep::Sequential, but the module has none with parameters.");
 }
 
+void reseed(c10::function_ref<void()> change) {
+  Observer& observer = current_host().observer();
+  observer.on_reseed_start();
+  change();
+  observer.on_reseed_end();
+}
+
 }  // namespace
 
 std::vector<int64_t> even_balance(int64_t layers, int64_t stages) {
@@ -166,7 +173,7 @@ std::vector<int> PipelineStrategy::gpus() const {
 void PipelineStrategy::share_generators(CallSite site) const {
   const State first(
       pipe_.stages().broadcast_value(save_generators(gpus()).value(), 0, "generators", site));
-  load_generators(first, gpus());
+  reseed([&] { load_generators(first, gpus()); });
 }
 
 void PipelineStrategy::begin_evaluation() {
@@ -238,10 +245,14 @@ at::Tensor PipelineStrategy::run(Sequential& net, at::Tensor input) {
   }
   // The layers, which differ between stages, draw from a stream of their own. One draw from the
   // shared stream makes that another in each pass.
-  at::rand({1});
-  const State shared = save_generators(gpus());
-  const auto restore = c10::make_scope_exit([&] { load_generators(shared, gpus()); });
-  load_generators(derive_generators(shared, stage()), gpus());
+  State shared;
+  reseed([&] {
+    at::rand({1});
+    shared = save_generators(gpus());
+    load_generators(derive_generators(shared, stage()), gpus());
+  });
+  const auto restore =
+      c10::make_scope_exit([&] { reseed([&] { load_generators(shared, gpus()); }); });
 
   const int64_t rows = input.dim() > 0 ? input.size(0) : 1;
   const int64_t count = std::clamp<int64_t>(rows, 1, options().microbatches.value_or(1));

@@ -26,6 +26,7 @@ lockstep_library(
     ],
     visibility = ["//mocks:__subpackages__"],
     deps = [
+        "//framework:operator_inputs",
         "//mocks/gpu:visible_devices",
         "//mocks/internal:shared_array",
     ],

@@ -4,6 +4,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "lockstep/framework/internal/operator_inputs.h"
 #include "lockstep/mocks/gpu/internal/process.h"
 
 namespace lockstep::test::gpu_internal {
@@ -93,7 +94,7 @@ std::unique_ptr<at::ObserverContext> HostWatch::on_operator(const at::RecordFunc
 }
 
 void HostWatch::check(const at::RecordFunction& function) {
-  const c10::ArrayRef<const c10::IValue> inputs = function.inputs();
+  const c10::ArrayRef<const c10::IValue> inputs = lockstep::internal::inputs_of(function);
   bool any_watched = false;
   bool on_gpu = false;
   for (const c10::IValue& input : inputs) {

@@ -31,6 +31,19 @@ Report fit_masking(const TrainerOptions& options, int64_t first_step = 0) {
   });
 }
 
+TEST(DrawCheck, CountsWhatAPipelinesLayersDrawButNotHowItSeedsThem) {
+  const auto fit = [](double dropout) {
+    return run({.gpus_per_node = 4}, [&] {
+      seed_everything(5);
+      ToyModel model(Sequential(nn::Linear(32, 4), nn::Dropout(dropout), nn::Linear(4, 2)));
+      const StrategyOptions two_replicas{.name = "pipeline", .balance = {2, 1}};
+      Trainer(quiet({.strategy = two_replicas, .max_steps = 2})).fit(model);
+    });
+  };
+  EXPECT_THAT(fit(0), DrewApart());
+  EXPECT_THAT(fit(0.5), HasFinding("same_random_numbers"));
+}
+
 TEST(DrawCheck, FindsOneSeedForAllAndNamesTheCure) {
   for (const char* accelerator : {"cpu", "gpu"}) {
     TrainerOptions options{

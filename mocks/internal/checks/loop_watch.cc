@@ -62,7 +62,20 @@ class LoopWatch::State {
     ParameterStart start;
     /// Of its gradient, when a reduction began that could have held a copy of that.
     std::optional<uint64_t> gradient_before;
+    /// Which tensor its gradient was, and in which version, at the last look.
+    std::pair<const void*, int64_t> gradient_seen;
   };
+
+  /// Notes the gradient as it is now, if it may have been averaged through a copy.
+  static void look_at_gradient(Leaf& leaf) {
+    const at::Tensor tensor(leaf.tensor.lock());
+    if (!leaf.gradient_before || !tensor.defined() || !is_readable(tensor.grad())) return;
+    const decltype(leaf.gradient_seen) now(tensor.grad().unsafeGetTensorImpl(),
+                                           tensor.grad()._version());
+    if (std::exchange(leaf.gradient_seen, now) == now) return;
+    const at::Tensor host = on_host(tensor.grad());
+    if (!is_zero(host)) leaf.start.gradient = digest_of(bytes_of(host));
+  }
 
   static std::shared_ptr<State> install(const GpuProcess& gpus) {
     auto state = std::make_shared<State>(gpus);
@@ -90,6 +103,7 @@ class LoopWatch::State {
       gradients.emplace_back(&leaf, tensor.grad());
     }
     if (is_one_gradient) return;
+    may_have_copied_ = true;
     // A single number is a loss or a norm, unless the model is no larger.
     const bool holds_all = input.numel() == elements && !is_in_backward();
     for (const auto& [leaf, gradient] : gradients) {
@@ -160,6 +174,10 @@ class LoopWatch::State {
   std::unique_ptr<at::ObserverContext> on_operator(std::string_view name) {
     if (++operators_ > kMostOperators) stopped = true;
     const Role role = role_of(name);
+    // The optimizer works in place, and the gradients may be cleared before the step is noted.
+    if (name.ends_with('_') && may_have_copied_ && !is_in_backward()) {
+      for (auto& [address, leaf] : leaves) look_at_gradient(leaf);
+    }
     if (role == Role::kTransfer) saw_transfer = true;
     if (role == Role::kCut) uncut_draw_ = 0;
     const bool draws =
@@ -192,6 +210,7 @@ class LoopWatch::State {
   int passes_ = 0;
   int last_pass_ = -1;
   bool has_stepped_ = false;
+  bool may_have_copied_ = false;
   uint64_t uncut_draw_ = 0;
   uint64_t own_draw_ = 0;
 };
@@ -220,11 +239,11 @@ std::optional<ParameterStart> LoopWatch::start_of(const at::Tensor& parameter) c
   if (!state_) return std::nullopt;
   const auto found = state_->leaves.find(parameter.unsafeGetTensorImpl());
   if (found == state_->leaves.end()) return std::nullopt;
-  const State::Leaf& leaf = found->second;
-  ParameterStart start = leaf.start;
-  if (leaf.gradient_before && is_readable(parameter.grad()))
-    start.averaged |= digest_of(bytes_of(on_host(parameter.grad()))) != *leaf.gradient_before;
-  return start;
+  State::Leaf leaf = found->second;
+  leaf.gradient_seen = {};  // A collective changes no version.
+  State::look_at_gradient(leaf);
+  leaf.start.averaged |= leaf.start.gradient != 0 && leaf.start.gradient != leaf.gradient_before;
+  return leaf.start;
 }
 
 bool LoopWatch::saw_change_in(const std::vector<at::Tensor>& parameters) const {

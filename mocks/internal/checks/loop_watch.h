@@ -17,6 +17,7 @@ struct ParameterStart {
   uint64_t digest = 0;
   bool uniform = false;
   bool averaged = false;  ///< Its gradient has been through a reduction since.
+  uint64_t gradient = 0;  ///< The digest of its last one that was not zero, if that was watched.
 };
 
 /// It keeps no tensor's memory alive. Watching slows each operator, so it also stops by itself in a

@@ -15,6 +15,7 @@ struct ParameterFacts {
   uint64_t shape = 0;
   uint64_t origin = 0;    ///< Those of one name, shape and origin are replicas.
   bool averaged = false;  ///< Its gradient went through a reduction.
+  uint64_t gradient = 0;  ///< Of that gradient as the optimizer saw it, if it was watched.
 
   bool operator==(const ParameterFacts&) const = default;
 };

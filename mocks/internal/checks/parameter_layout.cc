@@ -30,7 +30,8 @@ ParameterStart find_start(const at::Tensor& parameter, const LoopWatch& loop, bo
   }
   if (!seen || !loop.is_watching()) start.averaged |= reduced && is_readable(gradient);
   // Zeros are equal on any ranks.
-  if (start.averaged && is_readable(gradient) && is_zero(on_host(gradient))) start.averaged = false;
+  if (start.gradient == 0 && is_readable(gradient) && is_zero(on_host(gradient)))
+    start.averaged = false;
   return start;
 }
 
@@ -68,7 +69,8 @@ ParameterLayout infer_layout(const Parameters& parameters, const LoopWatch& loop
     // The stages of a pipeline may be built alike, and their norms all start at one.
     if (loop.saw_send_or_receive() && (start.uniform || !reduced) && has_values(*parameter))
       origin = digest_of(bytes_of(on_host(*parameter)), all_starts);
-    layout.parameters.push_back({name, digest_of_shape(*parameter), origin, start.averaged});
+    layout.parameters.push_back({name, digest_of_shape(*parameter), origin, start.averaged,
+                                 start.averaged ? start.gradient : 0});
   }
   return layout;
 }

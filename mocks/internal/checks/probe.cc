@@ -77,12 +77,20 @@ void Probe::on_train_batch(int64_t step, const GpuProcess& gpus) {
 
 void Probe::on_training_step(const GpuProcess& gpus) {
   // A stream may draw all ranks' samples on purpose, and keep its own.
-  if (generators_ && !open_[true].observation.dataset_size) generators_.emplace(gpus);
+  if (generators_ && !open_[true].observation.dataset_size) forget_draws(gpus);
+}
+
+void Probe::note_draws() {
+  if (generators_ && draws_ == 0) draws_ = generators_->drawn_from();
+}
+
+void Probe::forget_draws(const GpuProcess& gpus) {
+  if (generators_) generators_.emplace(gpus);
 }
 
 // What is drawn later, such as noise on the gradients, must be the same on all replicas.
 void Probe::end_forward_pass() {
-  if (generators_ && draws_ == 0) draws_ = generators_->drawn_from();
+  note_draws();
   generators_.reset();
 }
 

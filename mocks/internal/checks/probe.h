@@ -28,6 +28,9 @@ class Probe {
   /// Between two steps, when no batch is alive.
   void on_train_batch(int64_t step, const GpuProcess& gpus);
   void on_training_step(const GpuProcess& gpus);
+  /// What the forward pass has drawn so far counts as the model's, or does not.
+  void note_draws();
+  void forget_draws(const GpuProcess& gpus);
 
   void on_loss(int64_t step, const at::Tensor& loss);
   /// What this rank gives to a reduction, before the others' is mixed in.

@@ -77,7 +77,9 @@ std::map<uint64_t, ReplicaCheck::Copies> ReplicaCheck::divide(const Round& round
     const ParameterFacts& facts = arrival.layout->parameters[copy.parameter];
     by_origin[facts.origin].all.push_back(copy);
     if (!facts.averaged) continue;
-    ++origins_by_gradient[arrival.gradients[copy.parameter]][facts.origin];
+    const uint64_t gradient =
+        facts.gradient != 0 ? facts.gradient : arrival.gradients[copy.parameter];
+    ++origins_by_gradient[gradient][facts.origin];
     const int size = arrival.layout->smallest_subgroup;
     if (size > 0 && (smallest_subgroup == 0 || size < smallest_subgroup)) smallest_subgroup = size;
   }

@@ -36,7 +36,7 @@ std::string without_line(std::string_view place) {
 /// Nothing for a frame of LibTorch, the standard library, GoogleMock or Lockstep.
 std::optional<std::string> describe_frame(const unwind::Frame& frame, const std::string& binary) {
   static const std::regex kHeaders("(^|/)(torch/(csrc|headeronly)|c10|ATen|c\\+\\+|gmock|gtest)/");
-  static const std::regex kNamespaces("^(c10d?|at|torch|std|testing|lockstep)::");
+  static const std::regex kNamespaces("^(c10d?|at|torch|std|__gnu_cxx|testing|lockstep)::");
   if (frame.filename != binary && frame.lineno != 0) {
     if (std::regex_search(frame.filename, kHeaders) || is_lockstep_source(frame.filename))
       return {};
@@ -62,12 +62,16 @@ std::string look_up(const std::vector<void*>& stack) {
   for (size_t i = 0; i < frames.size(); ++i) {
     if (auto text = describe_frame(frames[i], binaries[i])) return std::move(*text);
   }
-  return stack.empty() ? "" : without_line("the program");
+  return "";
 }
 
 }  // namespace
 
-std::string describe_caller() { return describe_stack(unwind::unwind()); }
+std::string describe_caller() {
+  const std::vector<void*> stack = unwind::unwind();
+  const std::string place = describe_stack(stack);
+  return place.empty() && !stack.empty() ? without_line("the program") : place;
+}
 
 std::string describe_stack(const std::vector<void*>& stack) {
   static std::mutex mutex;

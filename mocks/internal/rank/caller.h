@@ -10,7 +10,7 @@ namespace lockstep::test::internal {
 /// Empty if the stack cannot be read. Any thread may call it, and each place is looked up once.
 std::string describe_caller();
 
-/// The same for a stack that was taken earlier.
+/// The same for a stack that was taken earlier. Empty also if it shows none of the program's code.
 std::string describe_stack(const std::vector<void*>& stack);
 
 }  // namespace lockstep::test::internal

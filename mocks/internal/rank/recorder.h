@@ -32,6 +32,12 @@ class Recorder final : public Observer {
   void on_training_step() override {
     if (Probe* probe = live_probe()) probe->on_training_step(rank_.gpus());
   }
+  void on_reseed_start() override {
+    if (Probe* probe = live_probe()) probe->note_draws();
+  }
+  void on_reseed_end() override {
+    if (Probe* probe = live_probe()) probe->forget_draws(rank_.gpus());
+  }
   void on_update(const torch::optim::Optimizer& optimizer) override {
     if (Probe* probe = live_probe()) probe->on_update(optimizer);
   }
