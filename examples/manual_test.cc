@@ -31,6 +31,16 @@ LOCKSTEP_GPU_TEST(Classifier, Learns, /*gpus=*/2) {
   EXPECT_THAT(run({.gpus_per_node = 2}, train), Completed());
 }
 
+TEST(Manual, ASumThatIsHalvedTooEarlyIsNamed) {
+  const Report report = run_ranks({.backend = "nccl"}, [](const Communicator& ranks) {
+    std::vector tensors{torch::ones({4}, ranks.device())};
+    const auto sum = ranks.process_group()->allreduce(tensors);
+    tensors[0] /= 2;
+    sum->wait();
+  });
+  EXPECT_THAT(report, HasFinding("unordered_access"));
+}
+
 TEST(Manual, APoolSumsItsArguments) {
   static Pool pool({.world_size = 2});
   const PoolResult result = pool.map(
