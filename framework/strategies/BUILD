@@ -30,6 +30,7 @@ lockstep_library(
     deps = [
         ":plain_reducer",
         "//framework:inherited",
+        "//framework:operator_inputs",
         "//framework:require",
         "//framework:shared_memory",
         "//framework:text",
