@@ -163,8 +163,9 @@ BackendCloser::~BackendCloser() {
   if (backend_.use_count() > 1) return;
   const bool failed = std::uncaught_exceptions() > 0 || reporter_->has_failed();
   close(failed);
-  // Gloo cannot abort, and its destructor would wait out the timeout of a call that is stuck.
-  if (failed && backend_->getBackendName() == "gloo" && reporter_->calls().standing().unfinished)
+  // With a call stuck, Gloo's destructor waits out the timeout, and NCCL's waits for a watchdog
+  // that sleeps for a minute and then aborts the process.
+  if (failed && reporter_->calls().standing().unfinished)
     std::thread([stuck = std::move(backend_)] {}).detach();
 }
 
