@@ -50,7 +50,9 @@ def build(folder: Path, seconds: float) -> list[Result]:
     }
     deadline = time.monotonic() + seconds
     configure = ["-S", str(ROOT), "-B", str(folder), "-DLOCKSTEP_TESTS=gpu", "-DLOCKSTEP_COMMAND=0"]
-    for options in (configure, ["--build", str(folder)]):
+    # Past the first error, so that one call shows them all.
+    keep_going = ["--", "-k0"] if variables.get("CMAKE_GENERATOR") == "Ninja" else []
+    for options in (configure, ["--build", str(folder), *keep_going]):
         ending = commands.run(["cmake", *options], deadline - time.monotonic(), variables)
         (folder / "build.log").write_text(ending.output)
         if ending.status != 0:
