@@ -57,8 +57,22 @@ lockstep_library(
         ":format",
         ":variations",
         "//framework",
+        "//mocks/guests:shared",
         "//testing:events",
         "//testing:run",
+    ],
+)
+
+lockstep_library(
+    name = "simulate",
+    srcs = ["internal/simulate.cc"],
+    hdrs = ["internal/simulate.h"],
+    hot = False,
+    visibility = ["//tools:__pkg__"],
+    deps = [
+        ":scenarios",
+        "//mocks/guests:supervisor",
+        "//testing:refused",
     ],
 )
 

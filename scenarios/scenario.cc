@@ -66,19 +66,6 @@ void train(const Document& document, const Json& setup, const internal::ModelFac
   if (!tests.empty()) trainer.test(*model, tests);
 }
 
-/// A fault that never struck has proven nothing, unless that is what the file expects.
-void fail_for_missed(const std::vector<Finding>& missed, const Json& expect,
-                     ScenarioResult& result) {
-  for (const Finding& finding : missed) {
-    const auto is_its_code = [&](const Json& code) {
-      return lockstep::internal::lower_case(code.get<std::string>()) == finding.code;
-    };
-    if (std::ranges::none_of(internal::section(expect, "findings"), is_its_code)) {
-      result.unmet.push_back(finding.message);
-    }
-  }
-}
-
 /// How a run's end differs from that of the same file without its faults, or nothing.
 std::string compare_with_uninterrupted(Scenario scenario, const ScenarioOptions& options,
                                        const Report& resumed) {
@@ -222,7 +209,7 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
   const Json& expect = internal::section(document.root, "expect");
   result.unmet =
       internal::find_unmet(expect, internal::report_json(result, expect.contains("weights")));
-  fail_for_missed(missed, expect, result);
+  internal::fail_for_missed(missed, expect, result);
   if (expect.contains("resumes_exactly")) {
     const std::string difference = compare_with_uninterrupted(scenario, options, result.report);
     if (difference.empty() != expect["resumes_exactly"].get<bool>()) {

@@ -41,7 +41,7 @@ lockstep_library(
 lockstep_library(
     name = "refused",
     hdrs = ["internal/refused.h"],
-    visibility = ["//tools:__pkg__"],
+    visibility = ["//:scenarios_and_above"],
     deps = [
         "//job_files:job_file",
         "//mocks/report",

@@ -10,6 +10,7 @@
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/mocks/internal/rank/capacity.h"
 #include "lockstep/mocks/process/processes.h"
+#include "lockstep/mocks/report/internal/summary.h"
 #include "lockstep/mocks/sim/simulation.h"
 #include "lockstep/testing/internal/refused.h"
 #include "lockstep/testing/internal/restarts.h"
@@ -84,22 +85,6 @@ Report attempt(const RunOptions& options, internal::Restarts& restarts,
              : run_processes(options.mode, cluster, processes, program, settings);
 }
 
-// Carries over what is true of the whole job. The rest of a report is about its last attempt.
-void continue_from(Report earlier, Report& report) {
-  report.restarts = earlier.restarts + 1;
-  std::ranges::move(report.attempts, std::back_inserter(earlier.attempts));
-  report.attempts = std::move(earlier.attempts);
-  report.virtual_seconds += earlier.virtual_seconds;
-  report.trace_digest =
-      fmt::format("{:016x}", Digest().add(earlier.trace_digest).add(report.trace_digest).value());
-  report.commands.insert(report.commands.begin(), earlier.commands.begin(), earlier.commands.end());
-  for (const Finding& finding : earlier.findings) {
-    if (std::ranges::find(report.findings, finding.code, &Finding::code) == report.findings.end()) {
-      report.findings.push_back(finding);
-    }
-  }
-}
-
 }  // namespace
 
 int restart_count() { return restarts_so_far; }
@@ -116,7 +101,7 @@ Report run(RunOptions options, const std::function<void()>& program) {
     Report next = attempt(options, restarts, program);
     if (next.attempts.empty()) next.attempts.push_back({next.outcome, next.message});
     again = restarts.follow(next, options.restarts);
-    if (!is_first) continue_from(std::move(report), next);
+    if (!is_first) internal::continue_from(std::move(report), next);
     report = std::move(next);
   }
   report.seed = options.seed;

@@ -1,3 +1,4 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("//tools/build:defs.bzl", "lockstep_binary", "lockstep_library", "lockstep_test")
 
 lockstep_library(
@@ -9,6 +10,7 @@ lockstep_library(
     deps = [
         "//framework:errors",
         "//framework/host:child_process",
+        "//mocks/guests:process_tree",
         "//testing:scratch_folder",
     ],
 )
@@ -110,9 +112,45 @@ lockstep_test(
     ],
 )
 
+lockstep_library(
+    name = "simulate_command",
+    srcs = ["simulate_command.cc"],
+    hdrs = ["simulate_command.h"],
+    hot = False,
+    deps = [
+        ":run_command",
+        "//scenarios:simulate",
+    ],
+)
+
+# What `lockstep simulate` loads into the processes of its command.
+cc_binary(
+    name = "liblockstep_guest.so",
+    linkopts = ["-Wl,-z,defs"],
+    linkshared = True,
+    deps = [
+        "//mocks/guests:compiled_program",
+        "//python/native",
+    ],
+)
+
+cc_binary(
+    name = "liblockstep_preload.so",
+    srcs = ["//mocks/guests:internal/preload.cc"],
+    linkopts = [
+        "-Wl,--as-needed",
+        "-ldl",
+    ],
+    linkshared = True,
+)
+
 lockstep_binary(
     name = "lockstep",
     srcs = ["main.cc"],
+    data = [
+        ":liblockstep_guest.so",
+        ":liblockstep_preload.so",
+    ],
     hot = False,
     torch = False,
     visibility = ["//visibility:public"],
@@ -121,6 +159,7 @@ lockstep_binary(
         ":check_command",
         ":explore_command",
         ":run_command",
+        ":simulate_command",
         "//framework:version",
     ],
 )

@@ -35,16 +35,6 @@ using test::internal::ProcessGlobals;
 constexpr std::chrono::seconds kGrace(1);
 constexpr std::array kStopSignals{SIGINT, SIGTERM, SIGHUP, SIGPIPE};
 
-/// This machine's variables, which a real program needs, less those of any real launcher.
-Variables inherited_variables() {
-  const std::regex of_a_launcher(
-      "(SLURM|OMPI|PMIX?|LSB|JSM|TORCHELASTIC|KUBERNETES|PET|MASTER)_.*|"
-      "((LOCAL|GROUP|NODE|ROLE)_)?(RANK|WORLD_SIZE)");
-  Variables env = internal::current_variables();
-  std::erase_if(env, [&](const auto& each) { return std::regex_match(each.first, of_a_launcher); });
-  return env;
-}
-
 /// LSF's list of hosts, as `node` must see it: this machine in its own place, and loopback
 /// addresses for the others.
 std::string local_rank_file(const test::Launch& launch, int node) {
@@ -60,7 +50,8 @@ std::string local_rank_file(const test::Launch& launch, int node) {
 /// Each process's whole environment. Files that it names are written into `folder`.
 std::vector<Variables> local_environments(const test::Launch& launch,
                                           const std::filesystem::path& folder) {
-  const Variables inherited = inherited_variables();
+  drop_launchers_variables();
+  const Variables inherited = internal::current_variables();
   const size_t cores = std::thread::hardware_concurrency();
   std::map<std::string, int> ports;
   std::vector<Variables> environments;
@@ -160,6 +151,15 @@ void follow_to_the_end(std::deque<ChildProcess>& ranks, std::deque<Output>& outp
 }
 
 }  // namespace
+
+void drop_launchers_variables() {
+  const std::regex of_a_launcher(
+      "(SLURM|OMPI|PMIX?|LSB|JSM|TORCHELASTIC|KUBERNETES|PET|MASTER)_.*|"
+      "((LOCAL|GROUP|NODE|ROLE)_)?(RANK|WORLD_SIZE)");
+  for (const auto& [name, value] : internal::current_variables()) {
+    if (std::regex_match(name, of_a_launcher)) ::unsetenv(name.c_str());
+  }
+}
 
 bool launch_locally(const test::Launch& launch, const std::vector<std::string>& program,
                     std::ostream& out) {

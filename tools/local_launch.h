@@ -9,6 +9,10 @@
 
 namespace lockstep::tools {
 
+/// Unsets the variables of any real launcher that this process runs under, which would mislead a
+/// program that it starts.
+void drop_launchers_variables();
+
 /// Starts `program` once for each process of `launch`, with its variables, but with the main
 /// address on loopback and a free port. Prints each line of output behind its rank, and then how
 /// each rank ended. Soon after one fails, the others are ended. Returns whether all succeeded.

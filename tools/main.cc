@@ -12,6 +12,7 @@
 #include "lockstep/tools/check_command.h"
 #include "lockstep/tools/explore_command.h"
 #include "lockstep/tools/run_command.h"
+#include "lockstep/tools/simulate_command.h"
 #include "lockstep/tools/terminal.h"
 
 namespace lockstep::tools {
@@ -36,6 +37,7 @@ std::string examples() {
   std::filesystem::path library = program.parent_path().parent_path() / "share/lockstep/scenarios";
   if (!std::filesystem::is_directory(library, absent)) library = "scenarios/library";
   return "Examples:\n"
+         "  lockstep simulate --gpus 8 -- torchrun --nproc-per-node 8 train.py\n"
          "  lockstep run " +
          library.string() +
          "\n"
@@ -110,11 +112,33 @@ void add_launch(CLI::App& app, const std::vector<std::string>& program, int& sta
   });
 }
 
-// Takes the words after `launch FILE --` off the end, since CLI11 would split a word like [a,b].
+void add_simulate(CLI::App& app, const std::vector<std::string>& command, int& status) {
+  const auto arguments = std::make_shared<SimulateArguments>();
+  CLI::App* simulate = app.add_subcommand("simulate", "Run an unmodified program on virtual GPUs");
+  simulate->usage("lockstep simulate [FILE] [OPTIONS] -- COMMAND...");
+  simulate->add_option("FILE", arguments->file, "A scenario, for its cluster, launcher, events and expect");
+  simulate->add_option("--nodes", arguments->nodes, "The command is started once on each")->check(CLI::Range(1, 256));
+  simulate->add_option("--gpus", arguments->gpus, "On each node; 1 without a FILE")->check(CLI::Range(0, 64));
+  simulate->add_option("--gpu-memory", arguments->gpu_memory, "Of each GPU; by default 80GiB")->type_name("SIZE");
+  simulate->add_option("--seed", arguments->seed, "For generators that the program does not seed")->check(CLI::NonNegativeNumber);
+  simulate->add_option("--report", arguments->report, "Write the report as JSON")->type_name("FILE");
+  simulate->add_option("--html", arguments->html, "Write a page with each rank's collectives")->type_name("FILE");
+  simulate->add_flag("--no-checks", arguments->no_checks, "Do not look for races, or for replicas that diverge");
+  simulate->add_flag("--keep-going", arguments->keep_going,
+                     "For a test runner: raise a hang's verdict in its ranks, and exit as the command does");
+  simulate->callback([arguments, &command, &status] {
+    if (command.empty()) throw CLI::RequiredError("A COMMAND after --");
+    arguments->command = command;
+    status = simulating([&] { return simulate_command(*arguments); });
+  });
+}
+
+// Takes the words after the `--` of `launch` or `simulate` off the end, since CLI11 would split a word like [a,b].
 std::vector<std::string> take_program(int& count, char** arguments) {
   char** const end = arguments + count;
   char** const dashes = std::find(arguments, end, std::string_view("--"));
-  if (dashes == end || arguments[1] != std::string_view("launch")) return {};
+  if (dashes == end) return {};
+  if (const std::string_view name = arguments[1]; name != "launch" && name != "simulate") return {};
   count = static_cast<int>(dashes - arguments);
   return {dashes + 1, end};
 }
@@ -141,6 +165,7 @@ int dispatch(int count, char** arguments) {
   add_explore(app, status);
   add_check(app, status);
   const std::vector<std::string> program = take_program(count, arguments);
+  add_simulate(app, program, status);
   add_launch(app, program, status);
   add_capture(app);
   app.add_subcommand("schema", "Print the JSON Schema of scenario files, for editors")

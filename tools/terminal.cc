@@ -1,7 +1,6 @@
 #include "lockstep/tools/terminal.h"
 
 #include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -14,6 +13,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/internal/child_process.h"
+#include "lockstep/mocks/guests/internal/process_tree.h"
 #include "lockstep/testing/scratch_folder.h"
 
 namespace lockstep::tools {
@@ -71,6 +71,7 @@ internal::Ending supervise(const std::function<int()>& command) {
   std::signal(SIGCHLD, SIG_DFL);
   ::sigprocmask(SIG_BLOCK, &signals, &usual);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  const auto inherited_children = test::guests::descendants();
   internal::Ending ending;
   {
     const test::ScratchFolder folder;
@@ -86,8 +87,7 @@ internal::Ending supervise(const std::function<int()>& command) {
       }
     }
     ending = worker.wait();
-    // The worker's own children end with it, but until then they could write to the folder.
-    while (::wait(nullptr) > 0) continue;
+    test::guests::end_descendants(inherited_children);  // Until then they could write to the folder.
   }
   ::sigprocmask(SIG_SETMASK, &usual, nullptr);
   return ending;

@@ -115,6 +115,7 @@ lockstep_library(
         "internal/copies.h",
         "internal/flight_recorder.h",
         "internal/group_options.h",
+        "internal/host_plugin.h",
         "internal/network.h",
         "internal/single_backend_group.h",
         "internal/spawn_messages.h",
@@ -137,6 +138,7 @@ lockstep_library(
         "//framework:digest",
         "//framework:inherited",
         "//framework:text",
+        "//framework:version",
         "//framework/collectives:label",
     ],
 )

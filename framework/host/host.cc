@@ -1,6 +1,7 @@
 // The real host, and each thread's current one.
 #include "lockstep/framework/host/host.h"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <array>
@@ -18,7 +19,9 @@
 
 #include "lockstep/framework/host/internal/child_process.h"
 #include "lockstep/framework/host/internal/copies.h"
+#include "lockstep/framework/host/internal/host_plugin.h"
 #include "lockstep/framework/host/internal/network.h"
+#include "lockstep/framework/version.h"
 #include "lockstep/framework/host/internal/spawned_calls.h"
 
 namespace lockstep {
@@ -154,8 +157,12 @@ class RealHost final : public Host, private Observer {
 Host& current_host() {
   if (Host* scoped = internal::Inherited<Host>::current()) return *scoped;
   // Never destroyed: its store must serve the children until they have ended, after main returns.
-  static auto* const real = new RealHost;
-  return *real;
+  static Host* const host = [] {
+    Host* real = new RealHost;
+    auto* const plugin = reinterpret_cast<internal::HostPlugin*>(::dlsym(RTLD_DEFAULT, internal::kHostPluginName));
+    return plugin != nullptr ? plugin({kVersion, real, current_label}) : real;
+  }();
+  return *host;
 }
 
 }  // namespace lockstep

@@ -63,6 +63,7 @@ lockstep_library(
     ],
     deps = [
         ":report",
+        "//framework:digest",
         "//framework/collectives:label",
         "//framework/host",
         "//mocks/launchers:launch",

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/mocks/report/internal/summary.h"
+#include "lockstep/mocks/sim/internal/outside.h"
 #include "lockstep/mocks/sim/internal/signals.h"
 #include "lockstep/mocks/sim/internal/simulated_process.h"
 
@@ -12,7 +13,7 @@ namespace lockstep::test {
 namespace internal {
 namespace {
 
-Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing) {
+Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing, Outside* outside) {
   for (const Node& node : world.cluster.nodes) {
     world.gpus.push_back(
         std::make_shared<GpuNode>(GpuNodeOptions{.host_name = node.name,
@@ -22,7 +23,12 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing)
   }
   for (const ProcessSpec& spec : world.launch.processes) SimulatedProcess::start(world, spec);
 
+  if (outside != nullptr) world.scheduler.when_idle([&] { outside->wait(world); });
   const Scheduler::Stop stop = world.scheduler.run();
+  if (outside != nullptr) {
+    world.scheduler.when_idle(nullptr);
+    outside->conclude(world);
+  }
   if (stop == Scheduler::Stop::kWatchdog) {
     static_cast<SimulatedProcess*>(world.scheduler.stuck())
         ->fail({Outcome::kCrashed, watchdog_verdict(watchdog)});
@@ -57,11 +63,10 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing)
 }
 
 }  // namespace
-}  // namespace internal
 
-Report simulate(const Cluster& cluster, const Launch& launch, const std::function<void()>& program,
+Report simulate_with(Outside* outside, const Cluster& cluster, const Launch& launch, const std::function<void()>& program,
                 const SimulationOptions& options) {
-  internal::World world{
+  World world{
       .cluster = cluster,
       .launch = launch,
       .program = program,
@@ -69,10 +74,10 @@ Report simulate(const Cluster& cluster, const Launch& launch, const std::functio
       .surroundings = {cluster.interactive, options.working_directory, launch.files},
       .has_checks = options.checks,
       .keeps_timeline = options.timeline,
-      .scheduler = internal::Scheduler(options.seed, options.watchdog),
-      .judge = internal::Judge(cluster, launch)};
-  internal::schedule_time_limit(world, options.elapsed);
-  internal::protect_real_environment();
+      .scheduler = Scheduler(options.seed, options.watchdog),
+      .judge = Judge(cluster, launch)};
+  schedule_time_limit(world, options.elapsed);
+  protect_real_environment();
   // With more, each rank would grow a thread pool, and sums would depend on the machine's cores.
   const int threads = at::get_num_threads();
   at::set_num_threads(1);
@@ -80,7 +85,14 @@ Report simulate(const Cluster& cluster, const Launch& launch, const std::functio
     world.scheduler.finish();
     at::set_num_threads(threads);
   });
-  return internal::run(world, options.watchdog, options.gpus);
+  return run(world, options.watchdog, options.gpus, outside);
+}
+
+}  // namespace internal
+
+Report simulate(const Cluster& cluster, const Launch& launch, const std::function<void()>& program,
+                const SimulationOptions& options) {
+  return internal::simulate_with(nullptr, cluster, launch, program, options);
 }
 
 }  // namespace lockstep::test

@@ -30,7 +30,28 @@ class EventReader {
             .name = from_["do"].get<std::string>()};
   }
 
+  guests::Fault read_fault() const {
+    using Kind = guests::Fault::Kind;
+    static const std::map<std::string, Kind> kinds{{"kill", Kind::kSignal}, {"signal", Kind::kSignal}, {"throw", Kind::kThrow}, {"stall", Kind::kStall}, {"partition", Kind::kPartition}};
+    const Event event = read();
+    if (!kinds.contains(event.name)) {
+      document_.refuse(path_, fmt::format("{} needs the scenario's own Trainer. With a program, an event can be kill, signal, throw, stall or partition.", event.name));
+    }
+    return {.kind = kinds.at(event.name),
+            .step = event.step,
+            .ranks = event.ranks,
+            .signal = event.name == "signal" ? signal_number() : SIGKILL,
+            .duration = event.name == "stall" ? duration() : std::chrono::nanoseconds(),
+            .name = event.name,
+            .place = fmt::format("{}:{}", std::filesystem::path(event.file).filename().string(), event.line)};
+  }
+
  private:
+  std::chrono::nanoseconds duration() const {
+    const std::chrono::duration<double> seconds(needed("duration").get<double>());
+    return std::chrono::round<std::chrono::nanoseconds>(seconds);
+  }
+
   std::vector<int> ranks() const {
     auto ranks = from_.value("ranks", std::vector<int>{});
     if (from_.contains("ranks") && ranks.empty()) {
@@ -49,10 +70,7 @@ class EventReader {
     }
     if (name == "allocate") return actions::allocate(needed("bytes").get<int64_t>(), device());
     if (name == "signal") return actions::signal(signal_number());
-    if (name == "stall") {
-      const std::chrono::duration<double> seconds(needed("duration").get<double>());
-      return actions::stall(std::chrono::round<std::chrono::nanoseconds>(seconds));
-    }
+    if (name == "stall") return actions::stall(duration());
     if (name == "swap") return swap_with_neighbour(from_.value("grouped", false));
     static const std::map<std::string, Action> plain{
         {"save_checkpoint", actions::save_checkpoint()},
@@ -142,6 +160,12 @@ std::vector<Event> read_events(const Document& document) {
     if (!lines.insert(event.line).second) event.file += fmt::format(" (event {})", i + 1);
   }
   return events;
+}
+
+std::vector<guests::Fault> read_faults(const Document& document) {
+  std::vector<guests::Fault> faults;
+  for (size_t i = 0; i < section(document.root, "events").size(); ++i) faults.push_back(EventReader(document, i).read_fault());
+  return faults;
 }
 
 }  // namespace lockstep::test::internal

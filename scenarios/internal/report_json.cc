@@ -154,4 +154,16 @@ std::string to_text(const Json& json, int indent) {
   return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
+void fail_for_missed(const std::vector<Finding>& missed, const Json& expect,
+                     ScenarioResult& result) {
+  for (const Finding& finding : missed) {
+    const auto is_its_code = [&](const Json& code) {
+      return lockstep::internal::lower_case(code.get<std::string>()) == finding.code;
+    };
+    if (std::ranges::none_of(section(expect, "findings"), is_its_code)) {
+      result.unmet.push_back(finding.message);
+    }
+  }
+}
+
 }  // namespace lockstep::test::internal

@@ -145,16 +145,21 @@ void pass_for_a_host(const Machine& machine, bool loopback_only) {
 
 int free_port() { return port_of(bind_loopback(0)); }
 
-int Network::listen_on_loopback(std::chrono::milliseconds timeout) {
+c10::intrusive_ptr<c10d::TCPStore> serve_on_loopback(std::chrono::milliseconds timeout) {
   Descriptor socket = bind_loopback(0);
-  const int port = port_of(socket);
-  meetings_[{"127.0.0.1", port}].store = c10::make_intrusive<c10d::TCPStore>(
-      "127.0.0.1", c10d::TCPStoreOptions{.port = static_cast<uint16_t>(port),
+  const auto port = static_cast<uint16_t>(port_of(socket));
+  return c10::make_intrusive<c10d::TCPStore>(
+      "127.0.0.1", c10d::TCPStoreOptions{.port = port,
                                          .isServer = true,
                                          .waitWorkers = false,
                                          .timeout = timeout,
                                          .masterListenFd = socket.release()});
-  return port;
+}
+
+int Network::listen_on_loopback(std::chrono::milliseconds timeout) {
+  const auto store = serve_on_loopback(timeout);
+  meetings_[{"127.0.0.1", store->getPort()}].store = store;
+  return store->getPort();
 }
 
 ProcessGroupPtr Network::make_group(const std::string& backend, BackendOptions options,

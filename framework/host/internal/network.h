@@ -17,6 +17,8 @@ class BackendCloser;
 class TimeoutReporter;
 
 int free_port();
+/// On a free port of 127.0.0.1.
+c10::intrusive_ptr<c10d::TCPStore> serve_on_loopback(std::chrono::milliseconds timeout);
 
 class Network {
  public:

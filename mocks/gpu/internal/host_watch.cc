@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 
 #include "lockstep/framework/internal/operator_inputs.h"
 #include "lockstep/mocks/gpu/internal/process.h"
@@ -36,14 +37,20 @@ void HostWatch::note(const at::Tensor& tensor, Access access) {
   const bool by_host = access.stream == nullptr;
   if (by_host && !is_watched(tensor)) return;
   const Unwatched unwatched;
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   const c10::Storage& storage = tensor.storage();
   Watched& watched =
       watched_.try_emplace(storage.unsafeGetStorageImpl(), Watched{storage.getWeakStorageImpl()})
           .first->second;
-  races_.note(watched.history, std::move(access));
+  ++watched.users;
   has_work_ = true;
   switch_as_needed();
+  lock.unlock();
+  const auto done = c10::make_scope_exit([&] {
+    lock.lock();
+    --watched.users;
+  });
+  races_.note(watched.history, std::move(access));
 }
 
 bool HostWatch::is_watched(const at::Tensor& tensor) {
@@ -56,8 +63,9 @@ void HostWatch::update() {
   if (!has_work_) return;
   const std::scoped_lock lock(mutex_);
   for (auto entry = watched_.begin(); entry != watched_.end();) {
-    auto& [storage, history] = entry->second;
-    entry = storage.expired() || !races_.is_busy(history) ? watched_.erase(entry) : ++entry;
+    auto& [storage, history, users] = entry->second;
+    const bool is_over = users == 0 && (storage.expired() || !races_.is_busy(history));
+    entry = is_over ? watched_.erase(entry) : std::next(entry);
   }
   has_work_ = !watched_.empty();
   switch_as_needed();
@@ -84,7 +92,7 @@ void HostWatch::switch_as_needed() {
 }
 
 std::unique_ptr<at::ObserverContext> HostWatch::on_operator(const at::RecordFunction& function) {
-  Process* process = this_thread().process;
+  Process* process = current_process();
   if (process == nullptr || unwatched_depth > 0) return nullptr;
   try {
     process->host_watch().check(function);
@@ -105,8 +113,14 @@ void HostWatch::check(const at::RecordFunction& function) {
   }
   const auto name = any_watched ? function.operator_name() : std::nullopt;
   const auto op = name ? c10::Dispatcher::singleton().findOp(*name) : std::nullopt;
-  if (!op || !touches_memory(*op)) return;
+  if (!op) return;
   const c10::FunctionSchema& schema = op->schema();
+  // Python's tolist() and numpy() read through a pointer, just after this.
+  if (schema.name() == "aten::resolve_neg") {
+    const at::Tensor& tensor = inputs[0].toTensor();
+    return note(tensor, {.region = Region(tensor), .name = "tolist() or numpy()"});
+  }
+  if (!touches_memory(*op)) return;
   if (on_gpu && schema.name() == "aten::copy_") return;  // Its kernel knows on which stream.
   for (size_t i = 0; i < std::min(inputs.size(), schema.arguments().size()); ++i) {
     const c10::AliasInfo* alias = schema.arguments()[i].alias_info();

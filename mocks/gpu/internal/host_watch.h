@@ -32,6 +32,7 @@ class HostWatch {
   struct Watched {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  ///< Keeps its address from being reused.
     History history;
+    int users = 0;  ///< Threads that are noting an access, which may wait, and so hold no lock.
   };
 
   static std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& function);
@@ -40,7 +41,7 @@ class HostWatch {
   void switch_as_needed();
 
   Races& races_;
-  std::recursive_mutex mutex_;
+  std::mutex mutex_;
   std::unordered_map<const c10::StorageImpl*, Watched> watched_;
   std::atomic<bool> has_work_ = false;
   std::atomic<bool> paused_ = false;

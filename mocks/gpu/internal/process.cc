@@ -14,6 +14,7 @@ namespace lockstep::test::gpu_internal {
 namespace {
 
 constinit thread_local Binding binding;
+constinit WholeProcess whole_process{};
 
 void raise_to(std::atomic<int64_t>& peak, int64_t value) {
   int64_t known = peak.load(std::memory_order_relaxed);
@@ -33,9 +34,21 @@ Node::Node(std::string host_name, int gpus, int64_t memory_bytes, bool shared_wi
 bool Node::try_take(int physical, int64_t bytes) {
   int64_t used = used_bytes_[physical];
   while (bytes <= memory_bytes_ - used) {
-    if (used_bytes_[physical].compare_exchange_weak(used, used + bytes)) return true;
+    if (!used_bytes_[physical].compare_exchange_weak(used, used + bytes)) continue;
+    if (own_bytes_) own_bytes_[physical] += bytes;
+    return true;
   }
   return false;
+}
+
+void Node::give_back(int physical, int64_t bytes) {
+  if (own_bytes_) own_bytes_[physical] -= bytes;
+  used_bytes_[physical] -= bytes;
+}
+
+void Node::count_in(Counters used, Counters own) {
+  used_bytes_ = std::move(used);
+  own_bytes_ = std::move(own);
 }
 
 Context::Context(Process& process, c10::DeviceIndex index, int physical)
@@ -45,7 +58,7 @@ Context::Context(Process& process, c10::DeviceIndex index, int physical)
       default_stream_(process.order().stream(index, 0)) {}
 
 Stream& Context::current_stream() const {
-  const uint8_t id = binding.process == &process_ ? binding.streams[index_] : 0;
+  const uint8_t id = current_process() == &process_ ? binding.streams[index_] : 0;
   return id == 0 ? default_stream_ : process_.order().stream(index_, id);
 }
 
@@ -143,22 +156,31 @@ std::span<const std::unique_ptr<Context>> Process::known_contexts() const {
 
 Binding& this_thread() { return binding; }
 
+void bind_all_threads(const WholeProcess& whole) { whole_process = whole; }
+
+Process* current_process() {
+  if (binding.process != nullptr) return binding.process;
+  return whole_process.get_if_made != nullptr ? whole_process.get_if_made() : nullptr;
+}
+
 c10::DeviceIndex device_count() {
-  return static_cast<c10::DeviceIndex>(binding.process ? binding.process->device_count() : 0);
+  if (Process* process = current_process()) return static_cast<c10::DeviceIndex>(process->device_count());
+  return static_cast<c10::DeviceIndex>(whole_process.count_gpus != nullptr ? whole_process.count_gpus() : 0);
 }
 
 Context& visible_context(c10::DeviceIndex index) {
-  TORCH_CHECK(binding.process != nullptr,
+  TORCH_CHECK(binding.process != nullptr || whole_process.get != nullptr,
               "CUDA error: no CUDA-capable device is detected. This thread belongs to no simulated "
               "process, and only those see virtual GPUs.");
-  return binding.process->context(index == -1 ? binding.device : index);
+  Process& process = binding.process != nullptr ? *binding.process : whole_process.get();
+  return process.context(index == -1 ? binding.device : index);
 }
 
 ScopedBinding::ScopedBinding(Process& process)
     : previous_(std::exchange(binding, {.process = &process})) {}
 
 ScopedBinding::ScopedBinding(const Context& context) : previous_(binding) {
-  if (binding.process != &context.process()) binding = {.process = &context.process()};
+  if (current_process() != &context.process()) binding = {.process = &context.process()};
   binding.device = context.device().index();
 }
 

@@ -25,7 +25,13 @@ inline constexpr int kMaxGpus = 64;
 /// The physical GPUs of one machine.
 class Node {
  public:
+  using Counters = std::shared_ptr<std::atomic<int64_t>[]>;  ///< One for each GPU.
+
   Node(std::string host_name, int gpus, int64_t memory_bytes, bool shared_with_forks);
+
+  /// For a process that shares the node with other programs. All of them count in `used`, and this
+  /// one also in `own`, so that its part can be taken off when it dies.
+  void count_in(Counters used, Counters own);
 
   const std::string& host_name() const { return host_name_; }
   int gpus() const { return gpus_; }
@@ -34,13 +40,14 @@ class Node {
 
   /// Takes nothing and returns false if `bytes` do not fit.
   bool try_take(int physical, int64_t bytes);
-  void give_back(int physical, int64_t bytes) { used_bytes_[physical] -= bytes; }
+  void give_back(int physical, int64_t bytes);
 
  private:
   std::string host_name_;
   int64_t memory_bytes_;
   int gpus_;
-  std::shared_ptr<std::atomic<int64_t>[]> used_bytes_;
+  Counters used_bytes_;
+  Counters own_bytes_;
 };
 
 class Process;
@@ -148,6 +155,20 @@ struct Binding {
 };
 
 Binding& this_thread();
+
+/// For a real process that is one simulated process as a whole.
+struct WholeProcess {
+  /// Makes it, at the first use of a GPU.
+  Process& (*get)();
+  /// Null until then.
+  Process* (*get_if_made)();
+  /// How many GPUs it would see if it were made now.
+  int (*count_gpus)();
+};
+/// From now on, that is the process of each thread that has no other.
+void bind_all_threads(const WholeProcess& whole);
+/// The calling thread's, or null. It makes none.
+Process* current_process();
 
 /// How many GPUs the calling thread sees.
 c10::DeviceIndex device_count();

@@ -43,7 +43,8 @@ Race::Side side_of(const Access& access) {
 }  // namespace
 
 std::shared_ptr<const Stack> take_stack() {
-  return std::make_shared<const Stack>(torch::unwind::unwind());
+  const auto place = interpreters_place.load();
+  return std::make_shared<const Stack>(place != nullptr ? Stack{.place = place()} : Stack{torch::unwind::unwind()});
 }
 
 void Races::note(History& history, Access access) {
@@ -54,6 +55,7 @@ void Races::note(History& history, Access access) {
   }
   Mark needed;
   Mark ended_unseen;
+  std::vector<Race> races;
   auto lock = order_.lock();
   drop_if(history, [&](const Access& earlier) {
     if (is_finished(earlier)) return true;
@@ -72,8 +74,8 @@ void Races::note(History& history, Access access) {
     }
     if (earlier.call && earlier.call->may_end_unseen) {
       ended_unseen.add(earlier.call->end);
-    } else {
-      report(earlier, access);
+    } else if (found_.size() < kMostRaces && (!earlier.was_freed || access.writes)) {
+      races.push_back({side_of(earlier), {}, earlier.was_freed});
     }
     return false;
   });
@@ -85,9 +87,10 @@ void Races::note(History& history, Access access) {
       if (oldest != history.end()) history.erase(oldest);
     }
     access.tick = access.call ? access.call->tick : ++access.stream->tick;
-    history.push_back(std::move(access));
+    history.push_back(races.empty() ? std::move(access) : access);
   }
   lock.unlock();
+  if (!races.empty()) report(std::move(races), access);  // NOLINT(bugprone-use-after-move): copied.
   if (!needed.ticks().empty()) order_.hold(needed);
   if (!ended_unseen.ticks().empty()) order_.synchronize(ended_unseen);
 }
@@ -138,12 +141,14 @@ void Races::note_allocation(History& history, int64_t bytes, Stream& home) {
   }
 }
 
-void Races::report(const Access& earlier, const Access& later) {
-  if (found_.size() == kMostRaces || (earlier.was_freed && !later.writes)) return;
-  Race race{side_of(earlier), side_of(later), earlier.was_freed};
-  if (!later.call && !later.stack) race.later.stack = *take_stack();
-  if (std::ranges::find(found_, race) != found_.end()) return;
-  found_.push_back(std::move(race));
+void Races::report(std::vector<Race> races, const Access& later) {
+  Race::Side side = side_of(later);
+  if (!later.call && !later.stack) side.stack = *take_stack();
+  const auto lock = order_.lock();
+  for (Race& race : races) {
+    race.later = side;
+    if (std::ranges::find(found_, race) == found_.end()) found_.push_back(std::move(race));
+  }
   count_found_ = found_.size();
 }
 

@@ -14,8 +14,12 @@
 
 namespace lockstep::test::gpu_internal {
 
-/// Return addresses, innermost first.
-using Stack = std::vector<void*>;
+/// Where a thread was. Both are empty if that is unknown.
+struct Stack {
+  std::vector<void*> addresses;  ///< To return to, innermost first.
+  std::string place;             ///< In the program, if an interpreter runs that.
+  bool operator==(const Stack&) const = default;
+};
 
 struct Access {
   Region region;
@@ -79,7 +83,7 @@ class Races {
     Access access;
   };
 
-  void report(const Access& earlier, const Access& later);
+  void report(std::vector<Race> races, const Access& later);
 
   Order& order_;
   std::atomic<bool> notes_all_places_ = false;
@@ -91,7 +95,9 @@ class Races {
   size_t count_taken_ = 0;
 };
 
-/// The calling thread's.
+/// The calling thread's. It may run an interpreter's code, so no lock must be held.
 std::shared_ptr<const Stack> take_stack();
+/// Set in a process whose program is interpreted, and so has no place on the machine's stack.
+inline std::atomic<std::string (*)()> interpreters_place = nullptr;
 
 }  // namespace lockstep::test::gpu_internal

@@ -72,7 +72,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
     constexpr int kPoolSize = 32;
-    if (Process* process = this_thread().process) process->races().note_all_places();
+    visible_context(device.index()).process().races().note_all_places();
     uint8_t& id = this_thread().last_pool_stream;
     id = id % kPoolSize + 1;
     return c10::Stream(c10::Stream::UNSAFE, resolved(device), id);

@@ -22,7 +22,9 @@ class Checks {
     split_.add(rank, *observation.pass);
   }
 
-  const std::optional<std::string>& divergence() const { return replicas_.divergence(); }
+  /// For a job whose replicas are meant to drift apart between its own synchronizations.
+  void excuse_divergence() { excused_ = true; }
+  std::optional<std::string> divergence() const { return excused_ ? std::nullopt : replicas_.divergence(); }
 
   std::vector<Finding> findings() const {
     std::vector<Finding> all = samples_.findings();
@@ -39,6 +41,7 @@ class Checks {
   SampleCheck samples_;
   SplitCheck split_;
   DrawCheck draws_;
+  bool excused_ = false;
 };
 
 }  // namespace lockstep::test::internal

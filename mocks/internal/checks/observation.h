@@ -22,7 +22,7 @@ struct ParameterFacts {
 
 /// What one rank holds.
 struct ParameterLayout {
-  enum class Source { kTrainer, kTold, kInferred };
+  enum class Source { kTrainer, kTold, kInferred, kUnmodified };
   Source source = Source::kTrainer;
   std::vector<ParameterFacts> parameters;
   int smallest_subgroup = 0;  ///< How many ranks that has, or 0 if the rank is in none.

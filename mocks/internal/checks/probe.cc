@@ -172,6 +172,26 @@ void Probe::check_noted_step(int64_t step, const torch::nn::Module& module, cons
   check_step(step, module, parameters, told.compared(), key, {.loss = notes.loss});
 }
 
+void Probe::on_unnoted_step(int64_t step, const Parameters& parameters, std::span<const uint64_t> origins,
+                            const Replicas& optimizer) {
+  const at::DisableRecordFunctionGuard unwatched;
+  const uint64_t key = mix(optimizer.group, parameters.size());
+  const auto [entry, is_new] = models_.try_emplace(key);
+  if (is_new) {
+    ParameterLayout& layout = entry->second.layout = infer_layout(parameters, loop_, reduced_);
+    layout.source = ParameterLayout::Source::kUnmodified;
+    layout.smallest_subgroup = smallest_subgroup_;
+    for (size_t i = 0; i < origins.size(); ++i) {
+      ParameterFacts& facts = layout.parameters.at(i);
+      if (origins[i] != 0) facts = {facts.name, facts.shape, origins[i]};
+    }
+  } else {
+    loop_.stop();
+  }
+  static const torch::nn::Module kNoMetrics;
+  check_step(step, kNoMetrics, parameters, optimizer, key, {.meant_to_change = false});
+}
+
 void Probe::on_pass_start(int64_t step, const DataPass& pass) {
   on_pass_end(pass.training, /*whole=*/false);
   OpenPass& open = open_[pass.training] = {

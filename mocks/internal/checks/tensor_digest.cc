@@ -30,6 +30,7 @@ bool all_finite(const at::Tensor& host) {
 
 bool is_readable(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_meta()) return false;
+  if (tensor.unsafeGetTensorImpl()->is_python_dispatch()) return false;  // It wraps others.
   // Hand-made sharding frees a parameter's memory, and keeps its shape.
   return tensor.numel() == 0 || (tensor.has_storage() && tensor.storage().nbytes() > 0);
 }

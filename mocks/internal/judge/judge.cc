@@ -20,7 +20,7 @@ void Judge::blame(Crossing crossing) {
 
 Failure Judge::verdict(const Records& ranks, bool timed_out) const {
   // All the replicas completed that step, so whatever else went wrong came later.
-  if (checks.divergence()) return {Outcome::kDiverged, "diverged: " + *checks.divergence()};
+  if (const auto divergence = checks.divergence()) return {Outcome::kDiverged, "diverged: " + *divergence};
   if (first_failure_ != nullptr) return diagnose_failure(ranks, *first_failure_);
   if (mismatch_) return diagnose_mismatch(ranks, *mismatch_);
   if (crossing_) return diagnose_crossing(*crossing_);

@@ -78,8 +78,9 @@ std::shared_ptr<const Rendezvous::Meeting> Rendezvous::join(const Arrival& arriv
     }
     ports_opened_.emplace(process.node, options.main_port);
   }
-  std::shared_ptr<Meeting>& latest =
-      meetings_[{node, options.main_port, groups_joined_[{&process, node, options.main_port}]++}];
+  const int before = arrival.joins_latest ? 0 : groups_joined_[{&process, node, options.main_port}]++;
+  std::shared_ptr<Meeting>& latest = meetings_[{node, options.main_port, before}];
+  if (arrival.joins_latest && latest && latest->group) latest.reset();
   // The port is free again once its rank 0 has ended. As on the real host, the ranks of a later
   // spawned call wait for that.
   if (latest && latest->group) {
@@ -111,7 +112,7 @@ void Rendezvous::open_if_complete(Meeting& meeting, int node) {
   const ProcessGroupOptions& first = meeting.arrivals.front().options;
   if (std::ssize(meeting.arrivals) != first.world_size) return;
   std::vector<ProcessRecord*> members(first.world_size);
-  for (const auto& [process, options, calls] : meeting.arrivals) {
+  for (const auto& [process, options, calls, joins_latest] : meeting.arrivals) {
     if (options.world_size != first.world_size || options.backend != first.backend ||
         std::exchange(members[options.rank], process) != nullptr) {
       return;
@@ -126,7 +127,7 @@ std::string Rendezvous::describe(const Place& place, const Meeting& meeting) con
   std::map<int, int> arrivals_by_rank;
   std::map<std::string, std::vector<int>> ranks_by_claim;
   int world_size = 0;
-  for (const auto& [process, options, calls] : meeting.arrivals) {
+  for (const auto& [process, options, calls, joins_latest] : meeting.arrivals) {
     ++arrivals_by_rank[options.rank];
     ranks_by_claim[fmt::format("{} ranks on {}", options.world_size, options.backend)].push_back(
         options.rank);
@@ -159,7 +160,7 @@ std::string Rendezvous::describe(const Place& place, const Meeting& meeting) con
 std::string Rendezvous::advise(const Place& place, const Meeting& meeting) {
   const auto [node, port, occurrence] = place;
   std::vector<const ProcessRecord*> zeros;
-  for (const auto& [process, options, calls] : meeting.arrivals) {
+  for (const auto& [process, options, calls, joins_latest] : meeting.arrivals) {
     if (options.rank == 0) zeros.push_back(process);
   }
   std::ranges::sort(zeros, {}, &ProcessRecord::node);

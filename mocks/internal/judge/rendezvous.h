@@ -23,6 +23,8 @@ class Rendezvous {
     ProcessRecord* process;
     ProcessGroupOptions options;
     int64_t spawned_calls = 0;  ///< That its program has behind it.
+    /// Whoever served the port before is done with it, so a meeting that is full is an earlier one.
+    bool joins_latest = false;
   };
   struct Meeting {
     std::vector<Arrival> arrivals;
@@ -34,6 +36,9 @@ class Rendezvous {
   /// The meeting that the process now waits in or has completed. Throws MisconfigurationError.
   std::shared_ptr<const Meeting> join(const Arrival& arrival);
 
+  /// The node that an address names, or -1 for that of rank 0. Throws MisconfigurationError.
+  int resolve(const std::string& address, int own_node) const;
+
   /// A port that nothing on the node holds or has been promised.
   int free_port(int node);
 
@@ -44,7 +49,6 @@ class Rendezvous {
   /// The node, the port, and how many groups each process has made there before.
   using Place = std::tuple<int, int, int>;
 
-  int resolve(const std::string& address, int own_node) const;
   void open_if_complete(Meeting& meeting, int node);
   static std::string advise(const Place& place, const Meeting& meeting);
   std::string describe(const Place& place, const Meeting& meeting) const;

@@ -68,17 +68,18 @@ std::string look_up(const std::vector<void*>& stack) {
 }  // namespace
 
 std::string describe_caller() {
-  const std::vector<void*> stack = unwind::unwind();
-  const std::string place = describe_stack(stack);
-  return place.empty() && !stack.empty() ? without_line("the program") : place;
+  const auto stack = gpu_internal::take_stack();
+  const std::string place = describe_stack(*stack);
+  return place.empty() && !stack->addresses.empty() ? without_line("the program") : place;
 }
 
-std::string describe_stack(const std::vector<void*>& stack) {
+std::string describe_stack(const gpu_internal::Stack& stack) {
+  if (stack.addresses.empty()) return stack.place;
   static std::mutex mutex;
   static std::map<std::vector<void*>, std::string> known;
   const std::scoped_lock lock(mutex);
-  const auto [entry, is_new] = known.try_emplace(stack);
-  if (is_new) entry->second = look_up(stack);
+  const auto [entry, is_new] = known.try_emplace(stack.addresses);
+  if (is_new) entry->second = look_up(stack.addresses);
   return entry->second;
 }
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <string>
-#include <vector>
+
+#include "lockstep/mocks/gpu/internal/races.h"
 
 namespace lockstep::test::internal {
 
@@ -11,6 +12,6 @@ namespace lockstep::test::internal {
 std::string describe_caller();
 
 /// The same for a stack that was taken earlier. Empty also if it shows none of the program's code.
-std::string describe_stack(const std::vector<void*>& stack);
+std::string describe_stack(const gpu_internal::Stack& stack);
 
 }  // namespace lockstep::test::internal

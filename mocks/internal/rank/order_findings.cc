@@ -12,7 +12,7 @@ namespace {
 using gpu_internal::Race;
 
 std::string name_and_place(const Race::Side& side) {
-  const std::string place = side.stack.empty() ? "" : describe_stack(side.stack);
+  const std::string place = describe_stack(side.stack);
   if (place.empty()) return side.name;
   return fmt::format("{} {}{}", side.name, place.starts_with("in ") ? "" : "at ", place);
 }
@@ -55,7 +55,7 @@ void warn_of_races(std::span<const Race> races, std::vector<Warning>& warnings) 
   constexpr const char* kCode = "unordered_access";
   for (const Race& race : races) {
     Race placeless = race;
-    placeless.earlier.stack.clear();
+    placeless.earlier.stack = {};
     const std::string message = describe_race(race);
     std::erase_if(warnings, [&, vaguer = describe_race(placeless)](const Warning& each) {
       return each.code == kCode && (each.message == vaguer || each.message == message);

@@ -55,6 +55,10 @@ class Rank {
   virtual void publish() {}
   /// What its tensors hold now, on all GPUs.
   virtual int64_t gpu_bytes() { return gpus_->allocated_bytes(); }
+  /// A training batch is about to begin.
+  virtual void suffer_faults() {}
+  /// An exception is leaving the Trainer, and the program may yet handle it.
+  virtual void note_error(const Failure& /*failure*/) {}
   virtual void observe(const Observation& observation) = 0;
   virtual void report(const Assertion& failed) = 0;
   virtual void raise_signal(int signal) = 0;
@@ -70,6 +74,9 @@ class Rank {
   /// If there are any, it dies in its next checkpoint, once it has called them.
   std::vector<std::function<void()>> before_death_in_checkpoint;
 
+ protected:
+  virtual void note_first_touch(int gpu);
+
  private:
   struct Output : std::streambuf {
     explicit Output(std::string& destination) : text(destination) {}
@@ -80,8 +87,6 @@ class Rank {
 
     std::string& text;
   };
-
-  void note_first_touch(int gpu);
 
   std::shared_ptr<GpuProcess> gpus_;
   gpu_internal::Process* gpu_state_;

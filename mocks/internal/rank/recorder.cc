@@ -35,6 +35,7 @@ void Recorder::on_train_batch(int64_t index) {
     record->batches_started = index + 1;
     record->data_ran_out = false;
     rank_.publish();
+    rank_.suffer_faults();
   }
 }
 

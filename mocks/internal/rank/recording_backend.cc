@@ -181,7 +181,8 @@ gpu_internal::Stream& RecordingBackend::choose_stream(std::span<Described> calls
   const auto [communicator, is_new] =
       communicators_.try_emplace({gpu, between_two ? first.root : -1});
   if (is_new) communicator->second = &order.new_backend_stream(gpu);
-  calls.front().request.connects = is_new;
+  // A group that is bound to a device has made its communicator already.
+  calls.front().request.connects = is_new && !getBoundDeviceId();
   calls.front().request.between_two = between_two;
   return calls.back().call.is_async ? *communicator->second : gpus.context(gpu).current_stream();
 }

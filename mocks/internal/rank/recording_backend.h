@@ -41,13 +41,14 @@ class RecordingBackend : public CallBackend {
     Request request;
   };
 
+  WorkPtr start(std::span<Call> calls) override;
+
  private:
   /// The rank that is calling. Throws if it may not.
   virtual Rank& caller() = 0;
   /// Tells the judge of calls that start together. Tensors on virtual GPUs come as CPU aliases.
   virtual PostedCalls post(std::span<Described> calls, std::chrono::milliseconds timeout) = 0;
 
-  WorkPtr start(std::span<Call> calls) final;
   /// Throws for a call that the real backend would refuse.
   Request describe(const Call& call, Rank& process);
   /// The device on which a call runs. For a barrier, NCCL may have to guess.

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "lockstep/framework/internal/digest.h"
 #include "lockstep/mocks/report/internal/gpu_findings.h"
 
 namespace lockstep::test::internal {
@@ -85,6 +86,21 @@ void summarize(Records records, const Cluster& cluster, const Launch& launch, Re
   // After a failure, GPUs are idle for that reason.
   if (report.outcome != Outcome::kCompleted) return;
   add_idle_gpus(records, cluster, launch, report.findings);
+}
+
+void continue_from(Report earlier, Report& report) {
+  report.restarts = earlier.restarts + 1;
+  std::ranges::move(report.attempts, std::back_inserter(earlier.attempts));
+  report.attempts = std::move(earlier.attempts);
+  report.virtual_seconds += earlier.virtual_seconds;
+  report.trace_digest =
+      fmt::format("{:016x}", lockstep::internal::Digest().add(earlier.trace_digest).add(report.trace_digest).value());
+  report.commands.insert(report.commands.begin(), earlier.commands.begin(), earlier.commands.end());
+  for (const Finding& finding : earlier.findings) {
+    if (std::ranges::find(report.findings, finding.code, &Finding::code) == report.findings.end()) {
+      report.findings.push_back(finding);
+    }
+  }
 }
 
 }  // namespace lockstep::test::internal

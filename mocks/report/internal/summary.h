@@ -10,4 +10,7 @@ namespace lockstep::test::internal {
 /// Leaves the outcome and the message alone.
 void summarize(Records records, const Cluster& cluster, const Launch& launch, Report& report);
 
+/// Carries over what is true of the whole job. The rest of a report is about its last attempt.
+void continue_from(Report earlier, Report& report);
+
 }  // namespace lockstep::test::internal

@@ -41,7 +41,8 @@ void complete_match(World& world, const Group& group, const Match& match, Ready&
   if (!can_still_run(world, group, match)) return;
   const Pending& first = pending_of(match.requests.front());
   const CallSummary& summary = first.summary;
-  if (!match.error && !first.release) {
+  // A process that moves its own values hands in no tensors.
+  if (!match.error && !(first.call.inputs.empty() && first.call.outputs.empty())) {
     std::vector<const Call*> calls;
     calls.reserve(match.requests.size());
     for (const auto& request : match.requests) calls.push_back(&pending_of(request).call);
@@ -93,11 +94,11 @@ void hold_until_ready(World& world, const Group& group, Match match, Ready& read
 }  // namespace
 
 std::shared_ptr<Group> join_group(SimulatedProcess& process, const ProcessGroupOptions& options,
-                                  std::chrono::milliseconds timeout) {
+                                  std::chrono::milliseconds timeout, bool joins_latest) {
   if (!process.check_alive()) return nullptr;
   World& world = process.world();
   const auto meeting =
-      world.judge.rendezvous.join({&process.record, options, std::ssize(process.spawning.history)});
+      world.judge.rendezvous.join({&process.record, options, std::ssize(process.spawning.history), joins_latest});
   if (!meeting->group) {
     world.scheduler.block(world.scheduler.now() + timeout);
     return meeting->group;

@@ -8,7 +8,7 @@ namespace lockstep::test::internal {
 
 /// Blocks until every rank has joined. Returns null only to a killed process that is unwinding.
 std::shared_ptr<Group> join_group(SimulatedProcess& process, const ProcessGroupOptions& options,
-                                  std::chrono::milliseconds timeout);
+                                  std::chrono::milliseconds timeout, bool joins_latest = false);
 
 /// Never blocks. Completes whatever the call was the last to join, once the streams of all members
 /// have got there.

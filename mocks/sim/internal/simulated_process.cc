@@ -106,6 +106,7 @@ void SimulatedProcess::poll(Pending& pending) {
 }
 
 void SimulatedProcess::stop_waiting() {
+  if (awaited_ == nullptr) return;
   if (waiting_.notices_death) --world_.watching_for_deaths;
   awaited_ = nullptr;
   record.waiting_in.reset();
@@ -118,13 +119,13 @@ void SimulatedProcess::complete(Pending& pending) {
   pending.call.inputs.clear();
   pending.call.outputs.clear();
   if (pending.release) pending.release(pending);
-  if (awaited_ == &pending) stop_waiting();
+  if (awaited_ == &pending || has_threads) stop_waiting();
   unfinished_.erase(pending.id);
 }
 
 void SimulatedProcess::note_connected(Pending& pending) {
   pending.connects = false;
-  if (awaited_ == &pending && waiting_.only_to_connect) stop_waiting();
+  if ((awaited_ == &pending && waiting_.only_to_connect) || has_threads) stop_waiting();
 }
 
 bool SimulatedProcess::lose_partner(Pending& pending) {

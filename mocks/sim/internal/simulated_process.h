@@ -25,7 +25,7 @@ struct Pending : Request {
   std::optional<std::list<HeldMatch>::iterator> own_match;
   int source = -1;  ///< Of a completed recv.
   std::exception_ptr error;
-  /// Set for the call of a real process, which moves the data itself once this has been called.
+  /// Set for the call of a real process, which is told of it by this once it is done.
   std::function<void(const Pending&)> release;
 };
 
@@ -52,6 +52,9 @@ class SimulatedProcess final : public Rank, public Task {
   /// Likewise for a call whose communicator has been made.
   void note_connected(Pending& pending);
 
+  /// Ends the wait in wait_for, if there is one, whether or not its call is done.
+  void stop_waiting();
+
   /// Records why the process ends. Only the first reason counts.
   void fail(Failure failure);
   /// Ends the process as an uncaught signal would.
@@ -69,6 +72,8 @@ class SimulatedProcess final : public Rank, public Task {
   void raise_signal(int signal) override;
   [[noreturn]] void die(const std::string& reason) override;
 
+  /// Several of its threads may be waiting, so news of any call ends the wait for one.
+  bool has_threads = false;
   Spawning spawning;
   std::set<int> caught_signals;
   int pending_signal = 0;
@@ -83,7 +88,6 @@ class SimulatedProcess final : public Rank, public Task {
   void on_terminate() override { fail({Outcome::kCrashed, describe_termination()}); }
   void on_kill() override { record.killed = true; }
 
-  void stop_waiting();
   /// Ends the call with the backend's error if a partner has died, and says whether it did.
   bool lose_partner(Pending& pending);
 

@@ -1,0 +1,1 @@
+"""What runs inside a simulated process. Any release may change it."""
