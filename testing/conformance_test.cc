@@ -270,6 +270,17 @@ TEST_P(Conformance, ScalarsAndEmptyTensorsPass) {
   });
 }
 
+TEST_P(Conformance, AScalarMeetsATensorOfOneAndAFlatTensorAnyOfItsSize) {
+  on_every_rank([](const Communicator& ranks) {
+    const at::Tensor one = on(ranks, at::kFloat, {1});
+    ranks.all_reduce(ranks.rank() == 0 ? one[0] : one);
+    expect_values(one, {1.0 * ranks.world_size()});
+    const at::Tensor flat = on(ranks, at::kFloat, share(at::kFloat, ranks.rank()));
+    ranks.broadcast(ranks.rank() == 0 ? flat.view({2, 3}) : flat);
+    expect_values(flat, share(at::kFloat, 0));
+  });
+}
+
 TEST_P(Conformance, ComplexNumbersAddButHaveNoMaximum) {
   on_every_rank([](const Communicator& ranks) {
     const at::Tensor number = at::view_as_complex(on(ranks, at::kFloat, {1, 2}));

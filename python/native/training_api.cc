@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "lockstep/mocks/guests/internal/guest_backend.h"
+#include "lockstep/mocks/internal/rank/caller.h"
 #include "lockstep/python/native/c_api.h"
 
 namespace lockstep::python {
@@ -91,7 +92,7 @@ LOCKSTEP_C_API const char* lockstep_step(int optimizer, int64_t step, bool alone
     guest.probe->on_unnoted_step(
         step, parameters, origins,
         {.group = (world != nullptr ? (world->world_id() + 1) % (1 << 14) * kMostOptimizers : 0) + optimizer % kMostOptimizers,
-         .count = world != nullptr ? world->getSize() : 1});
+         .count = world != nullptr ? world->getSize() : 1}, test::internal::describe_caller());
     guest.publish();
   });
 }

@@ -173,13 +173,14 @@ void Probe::check_noted_step(int64_t step, const torch::nn::Module& module, cons
 }
 
 void Probe::on_unnoted_step(int64_t step, const Parameters& parameters, std::span<const uint64_t> origins,
-                            const Replicas& optimizer) {
+                            const Replicas& optimizer, const std::string& place) {
   const at::DisableRecordFunctionGuard unwatched;
   const uint64_t key = mix(optimizer.group, parameters.size());
   const auto [entry, is_new] = models_.try_emplace(key);
   if (is_new) {
     ParameterLayout& layout = entry->second.layout = infer_layout(parameters, loop_, reduced_);
     layout.source = ParameterLayout::Source::kUnmodified;
+    layout.place = place;
     layout.smallest_subgroup = smallest_subgroup_;
     for (size_t i = 0; i < origins.size(); ++i) {
       ParameterFacts& facts = layout.parameters.at(i);

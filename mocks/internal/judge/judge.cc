@@ -20,7 +20,14 @@ void Judge::blame(Crossing crossing) {
 
 Failure Judge::verdict(const Records& ranks, bool timed_out) const {
   // All the replicas completed that step, so whatever else went wrong came later.
-  if (const auto divergence = checks.divergence()) return {Outcome::kDiverged, "diverged: " + *divergence};
+  if (const auto divergence = checks.divergence()) {
+    std::string message = "diverged: " + *divergence;
+    if (first_failure_ != nullptr) {
+      const std::string later = diagnose_failure(ranks, *first_failure_).message;
+      message += "\nAfter that, " + later.substr(0, later.find('\n'));
+    }
+    return {Outcome::kDiverged, message};
+  }
   if (first_failure_ != nullptr) return diagnose_failure(ranks, *first_failure_);
   if (mismatch_) return diagnose_mismatch(ranks, *mismatch_);
   if (crossing_) return diagnose_crossing(*crossing_);

@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -16,11 +17,22 @@ std::string_view to_string(Operation operation) {
   return kNames.at(static_cast<size_t>(operation));
 }
 
+namespace {
+
+// Backends move only elements. So a scalar may meet a tensor of one, and a flat tensor any other of
+// its size, but [2,3] against [3,2] is a mistake.
+bool shapes_fit(c10::DimVector one, c10::DimVector other) {
+  for (c10::DimVector* shape : {&one, &other}) shape->erase(std::remove(shape->begin(), shape->end(), 1), shape->end());
+  return one == other || (std::min(one.size(), other.size()) == 1 && c10::multiply_integers(one) == c10::multiply_integers(other));
+}
+
+}  // namespace
+
 std::string_view disagreement(const CallSummary& one, const CallSummary& other, bool same_shape) {
   if (one.operation != other.operation && !is_transfer(one.operation)) return "operation";
   if (one.purpose != other.purpose) return "purpose";
   if (one.dtype != other.dtype) return "dtype";
-  if (one.shape != other.shape && same_shape) return "shape";
+  if (same_shape && one.shape != other.shape && !shapes_fit(one.shape, other.shape)) return "shape";
   if (one.reduce_operator != other.reduce_operator) return "reduce operator";
   if (one.root != other.root && !is_transfer(one.operation)) return "root";
   return {};

@@ -136,6 +136,17 @@ def before_distributed() -> None:
         return result
 
 
+def finish_wrapping_at_once() -> None:
+    """Lightning, and PyTorch's own advice for CUDA graphs, make the wrapper on a side stream that
+    nothing waits for. That is a race, but none that a user can mend or is ever hurt by."""
+
+    @imports.wraps(torch.nn.parallel.DistributedDataParallel, "__init__")
+    def wrap(usual: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+        usual(self, *arguments, **options)
+        for device in {each.device for each in self.parameters() if each.is_cuda}:
+            torch.cuda.default_stream(device).wait_stream(torch.cuda.current_stream(device))
+
+
 def after_c10d() -> None:
     module: Any = sys.modules["torch.distributed.distributed_c10d"]
     real_gloo = module.ProcessGroupGloo

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
@@ -53,6 +54,8 @@ class Fork:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         logging.root.handlers.clear()
+        # Or its exit would remove the temporary folders of its parent.
+        weakref.finalize._registry.clear()  # type: ignore[attr-defined]
         wanted = dict(environment)
         os.environ.clear()
         os.environ.update(wanted)
