@@ -47,8 +47,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "lockstep(gpus=1, ranks=None, outcome='completed', findings=()): run the test on so many "
-        "virtual GPUs, once or on each of `ranks` processes",
+        "lockstep(gpus=1, ranks=None, outcome='completed', findings=(), says=()): run the test "
+        "on so many virtual GPUs, once or on each of `ranks` processes",
     )
 
 

@@ -4,8 +4,10 @@ import ctypes
 import itertools
 import os
 import pickle
+import signal
 import sys
 import tempfile
+import time
 from collections.abc import Generator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -54,8 +56,26 @@ def _run_rank(item: pytest.Item, folder: Path, rank: int) -> None:
     if factory := getattr(config, "_tmp_path_factory", None):
         factory.mktemp = make_folder
     store = config.hook.pytest_report_to_serializable
-    reports = [store(config=config, report=each) for each in runtestprotocol(item, log=False)]
-    (folder / str(rank)).write_bytes(pickle.dumps(reports))
+    reports = runtestprotocol(item, log=False)
+    stored = [store(config=config, report=each) for each in reports]
+    (folder / f"{rank}.part").write_bytes(pickle.dumps(stored))
+    (folder / f"{rank}.part").rename(folder / str(rank))
+    sys.exit(int(any(each.failed for each in reports)))
+
+
+def _watch(ranks: list[forks.Fork], failures: Path) -> None:
+    """As a launcher does, ends the others once a rank has failed. The first to fail is spared until
+    it has written its reports."""
+    launchers.say_watching(True)
+    while None in (statuses := [each.poll() for each in ranks]):
+        first = failures.read_text().split()[:1]
+        if any(statuses) and not (first and statuses[int(first[0])] is None):
+            for each, status in zip(ranks, statuses, strict=True):
+                if status is None:
+                    os.kill(each.pid, signal.SIGKILL)
+                    each.wait()
+        time.sleep(0.005)
+    launchers.say_watching(False)
 
 
 def _variables(marker: marked_tests.Marker, rank: int) -> dict[str, str]:
@@ -84,11 +104,7 @@ def _run(item: pytest.Item, marker: marked_tests.Marker) -> marked_tests.Ran:
         def start(rank: int) -> forks.Fork:
             return forks.Fork(lambda: _run_rank(item, folder, rank), _variables(marker, rank))
 
-        started = [start(rank) for rank in ranks]
-        launchers.say_watching(True)
-        for each in started:
-            each.wait()
-        launchers.say_watching(False)
+        _watch([start(rank) for rank in ranks], failures)
         json, text = ctypes.c_char_p(), ctypes.c_char_p()
         native.call("take_report", ctypes.byref(json), ctypes.byref(text))
         # The rank that failed first comes first, since the others may only have lost it.

@@ -33,6 +33,7 @@ class Marker:
     ranks: int | None = None
     outcome: str = "completed"
     findings: Sequence[str] = ()
+    says: Sequence[str] = ()
 
     @staticmethod
     def of(item: pytest.Item) -> "Marker":
@@ -43,8 +44,9 @@ class Marker:
             raise ValueError(f"gpus is {marker.gpus}, but must be from 0 to {_MOST_GPUS}")
         if marker.ranks is not None and not 1 <= marker.ranks <= _MOST_RANKS:
             raise ValueError(f"ranks is {marker.ranks}, but must be from 1 to {_MOST_RANKS}")
-        if isinstance(marker.findings, str):
-            marker.findings = [marker.findings]
+        marker.findings, marker.says = (
+            [each] if isinstance(each, str) else each for each in (marker.findings, marker.says)
+        )
         return marker
 
 
@@ -84,6 +86,7 @@ def _judge(item: pytest.Item, marker: Marker, ran: Ran) -> list[pytest.TestRepor
     unmet = [f"there is no finding {code}" for code in marker.findings if code not in found]
     found -= {*marker.findings, "nothing_simulated"}
     unmet += [f"there is a finding {code}" for code in sorted(found)]
+    unmet += [f"the report does not say {text!r}" for text in marker.says if text not in ran.text]
     if outcome != marker.outcome:
         unmet.insert(0, f"the outcome is {outcome}, not {marker.outcome}")
     if not unmet and outcome == "completed" and ranks:

@@ -30,6 +30,10 @@ def _distance(file: str) -> int:
     return 1 if file.startswith("<") else 0
 
 
+def is_users(file: str) -> bool:
+    return _distance(file) == 0
+
+
 def users_frame(frame: FrameType | None) -> FrameType | None:
     """The innermost. A program that is itself installed has only a library's frames."""
     in_library = None

@@ -57,7 +57,9 @@ def describe(error: BaseException) -> str:
     headline, _, rest = f"{type(error).__name__}: {error}".partition("\n")
     place = places.of_exception(error)
     frames = traceback.extract_tb(error.__traceback__)
-    frames[:] = [each for each in frames if not places.is_own(each.filename)]
+    # From the user's first frame on, since what comes before only started the program.
+    first = next((at for at, each in enumerate(frames) if places.is_users(each.filename)), 0)
+    frames[:] = [each for each in frames[first:] if not places.is_own(each.filename)]
     lines = [f"{place}: {headline}" if place else headline, rest.strip()]
     lines += ["Traceback (most recent call last):", "".join(frames.format()).rstrip()]
     return "\n".join(filter(None, lines))
