@@ -36,6 +36,8 @@ class RecordingBackend : public CallBackend {
   std::chrono::milliseconds timeout() const { return timeout_; }
 
  protected:
+  bool has_blocking_wait() const { return blocking_wait_; }
+
   struct Described {
     Call call;
     Request request;

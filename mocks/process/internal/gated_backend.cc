@@ -24,7 +24,9 @@ class GatedCall final : public PostedCall {
   }
 
   bool settled() const override { return released_ && !real && (!error_ || thrown_); }
-  void wait(const Waiting& how) override {
+  void wait(const Waiting& given) override {
+    Waiting how = given;
+    if (outlasts_deaths && how.timeout == kNoTimeout) how.notices_death = false;
     if (!released_) process_.ask(message::Wait{request_id_, how});
     if (!released_ || (how.only_to_connect && !error_)) return;
     finish();
@@ -39,6 +41,8 @@ class GatedCall final : public PostedCall {
   int source() const override { return source_; }
 
   std::optional<RealCall> real;  ///< While it is under way.
+  /// NCCL's wait() does not throw when a partner dies, though here it holds the host.
+  bool outlasts_deaths = false;
 
  private:
   void attempt(bool by_gloo, const std::function<void()>& action) {
@@ -108,6 +112,7 @@ PostedCalls GatedBackend::post(std::span<Described> calls, std::chrono::millisec
     if (process_.shares_gpu() && request.physical_gpu >= 0)
       request.physical_gpu = process_.setup.index;
     posted.push_back(std::make_shared<GatedCall>(process_, request, rules()));
+    posted.back()->outlasts_deaths = uses_real_nccl() && !has_blocking_wait();
     GatedCall::post(posted.back(), {request, timeout},
                     uses_real_nccl() ? nullptr : on_gloo(std::move(call)));
   }
