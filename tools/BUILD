@@ -76,6 +76,28 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "explain_command",
+    srcs = ["explain_command.cc"],
+    hdrs = ["explain_command.h"],
+    hot = False,
+    deps = [
+        ":run_command",
+        "//mocks/flight_recorder:explain",
+        "//scenarios:pictures",
+    ],
+)
+
+lockstep_test(
+    name = "explain_command_test",
+    data = ["//mocks/flight_recorder:testdata"],
+    deps = [
+        ":explain_command",
+        "//framework/host:file_system",
+        "//testing:scratch_folder",
+    ],
+)
+
+lockstep_library(
     name = "capture_command",
     srcs = ["capture_command.cc"],
     hdrs = ["capture_command.h"],
@@ -119,6 +141,7 @@ lockstep_binary(
     deps = [
         ":capture_command",
         ":check_command",
+        ":explain_command",
         ":explore_command",
         ":run_command",
         "//framework:version",

@@ -10,6 +10,7 @@
 #include "lockstep/framework/version.h"
 #include "lockstep/tools/capture_command.h"
 #include "lockstep/tools/check_command.h"
+#include "lockstep/tools/explain_command.h"
 #include "lockstep/tools/explore_command.h"
 #include "lockstep/tools/run_command.h"
 #include "lockstep/tools/terminal.h"
@@ -41,6 +42,7 @@ std::string examples() {
          "\n"
          "  lockstep run hang.yaml --html hang.html\n"
          "  lockstep check train.sbatch --devices 4\n"
+         "  lockstep explain dumps/\n"
          "  lockstep explore job.yaml --seeds 1000\n"
          "  lockstep launch job.yaml -- python train.py\n"
          "  srun lockstep capture > job.yaml\n\n"
@@ -98,6 +100,17 @@ void add_check(CLI::App& app, int& status) {
   });
 }
 
+void add_explain(CLI::App& app, int& status) {
+  const auto arguments = std::make_shared<ExplainArguments>();
+  CLI::App* explain =
+      app.add_subcommand("explain", "Say why a real job hung, from its Flight Recorder dumps");
+  explain->add_option("PATH", arguments->paths, "Dumps, and folders of them")->required();
+  explain->add_flag("--json", arguments->json, "Print the report as JSON, and nothing else");
+  explain->add_option("--html", arguments->html, "Write a page with each rank's last calls")
+      ->type_name("FILE");
+  explain->callback([arguments, &status] { status = explain_command(*arguments, std::cout); });
+}
+
 void add_launch(CLI::App& app, const std::vector<std::string>& program, int& status) {
   const auto file = std::make_shared<std::string>();
   CLI::App* launch = app.add_subcommand(
@@ -140,6 +153,7 @@ int dispatch(int count, char** arguments) {
   add_run(app, status);
   add_explore(app, status);
   add_check(app, status);
+  add_explain(app, status);
   const std::vector<std::string> program = take_program(count, arguments);
   add_launch(app, program, status);
   add_capture(app);

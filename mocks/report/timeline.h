@@ -56,6 +56,7 @@ struct Timeline {
     std::string name;
     int gpus = 0;
   };
+  /// Empty for a real job's dumps, which know neither nodes nor steps.
   std::vector<Node> nodes;
   std::vector<Lane> lanes;  ///< In rank order.
   Moment end{};

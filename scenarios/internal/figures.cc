@@ -140,10 +140,11 @@ std::string draw_lanes(const Timeline& timeline, const std::vector<Fold>& all) {
       std::ranges::any_of(all, [](const Fold& each) { return each.lane->state != "finished"; });
   const std::span folds(all.data(), std::min(all.size(), kMostLanes));
   const auto columns = choose_columns(folds);
+  const char* before_steps = timeline.nodes.empty() ? "last calls" : "set-up";
   std::string html = R"(<h3>Ranks</h3><div class="wide"><table class="lanes"><tr><th></th>)";
   for (const auto& step : columns) {
     html += fmt::format("<th>{}</th>", !step       ? "…"
-                                       : *step < 0 ? "set-up"
+                                       : *step < 0 ? before_steps
                                                    : fmt::format("step {}", *step));
   }
   std::string ending = "end";
@@ -173,8 +174,8 @@ std::string draw_lanes(const Timeline& timeline, const std::vector<Fold>& all) {
     html += fmt::format(R"(<span><i class="call {0}"></i> {0}</span>)", escaped(name));
   }
   if (all.size() > folds.size()) {
-    html +=
-        fmt::format("<span>{} more lanes are in the trace only</span>", all.size() - folds.size());
+    html += fmt::format("<span>{} more lanes are {}</span>", all.size() - folds.size(),
+                        timeline.nodes.empty() ? "left out" : "in the trace only");
   }
   return html + "</p>\n";
 }
@@ -237,6 +238,7 @@ std::string draw_box(const Timeline& timeline, const std::vector<std::vector<Sea
 
 std::string draw_nodes(const Timeline& timeline, const std::vector<Fold>& folds) {
   constexpr size_t kUnfoldedNodes = 4;
+  if (timeline.nodes.empty()) return {};
   const auto nodes = seat_ranks(timeline, folds);
   const auto alike = [&](size_t one, size_t other) {
     return nodes.size() > kUnfoldedNodes &&

@@ -3,6 +3,7 @@ load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 lockstep_library(
     name = "judge",
     srcs = [
+        "agreement.cc",
         "group.cc",
         "judge.cc",
         "launch_order.cc",

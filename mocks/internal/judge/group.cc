@@ -1,51 +1,15 @@
 #include "lockstep/mocks/internal/judge/group.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include <fmt/format.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/internal/text.h"
+#include "lockstep/mocks/internal/judge/agreement.h"
 #include "lockstep/mocks/internal/judge/judge.h"
 
 namespace lockstep::test::internal {
 namespace {
-
-std::optional<Mismatch> find_difference(const Requests& requests,
-                                        const std::vector<ProcessRecord*>& members) {
-  const Request& first = *requests.front();
-  // The pieces of an all-to-all differ from rank to rank by design, and are checked in pairs.
-  const bool exchanges = first.summary.operation == Operation::kAllToAll;
-  for (const auto& request : requests) {
-    const bool uneven = !first.elements_expected.empty() && !request->elements_expected.empty();
-    const std::string_view difference = disagreement(first.summary, request->summary, !uneven);
-    if (!difference.empty()) return Mismatch{.difference = std::string(difference)};
-    if (!exchanges && first.elements_expected != request->elements_expected)
-      return Mismatch{.difference = "list of sizes"};
-    if (!is_transfer(first.summary.operation) &&
-        std::max(first.coalesced, 1) != std::max(request->coalesced, 1)) {
-      return Mismatch{.difference = "coalescing",
-                      .advice = "Coalesce the same collectives on every rank."};
-    }
-  }
-  if (!exchanges) return std::nullopt;
-  for (const auto& from : requests) {
-    for (const auto& to : requests) {
-      const int64_t sent = from->elements_sent[to->rank];
-      const int64_t expected = to->elements_expected[from->rank];
-      if (sent == expected) continue;
-      return Mismatch{
-          .difference = "split sizes",
-          .advice = fmt::format(
-              "Here rank {} sends {} to rank {}, which expects {}. Each rank must expect from a "
-              "peer what that peer sends it, so exchange the split sizes first.",
-              members[from->rank]->rank(), lockstep::internal::counted(sent, "element"),
-              members[to->rank]->rank(), expected)};
-    }
-  }
-  return std::nullopt;
-}
 
 bool is_dead(const ProcessRecord& process) { return process.failure || process.killed_by_signal; }
 
@@ -118,7 +82,8 @@ std::optional<Match> Group::post_collective(const std::shared_ptr<Request>& requ
   Match match{std::move(collective.requests)};
   collectives_.erase(sequence);
   if (!can_pair(match.requests)) return std::nullopt;
-  note_call_sites(match.requests);
+  if (const auto sites = find_other_site(match.requests, members_))
+    warn_once(sites->warning, sites->key);
   note_passes(match.requests);
   if (rules_ == Rules::kNccl &&
       !std::ranges::equal(match.requests, distinct_gpus_, {}, &Request::physical_gpu)) {
@@ -189,26 +154,6 @@ std::exception_ptr Group::find_shared_gpu(const Requests& requests) const {
                     other->rank(), one->rank(), gpu, one->host)));
   }
   return nullptr;
-}
-
-// A barrier in each arm of an `if` is correct, so this is a finding and no mismatch.
-void Group::note_call_sites(const Requests& requests) {
-  const CallSummary& first = requests.front()->summary;
-  if (!first.purpose.empty() || first.site.line == 0) return;
-  const auto other = std::ranges::find_if(requests, [&](const auto& request) {
-    const CallSite& site = request->summary.site;
-    return site.line != 0 &&
-           (site.line != first.site.line || std::strcmp(site.file, first.site.file) != 0);
-  });
-  if (other == requests.end()) return;
-  const std::string here = describe_site(first.site);
-  const std::string there = describe_site((*other)->summary.site);
-  warn_once(
-      {"call_sites_differ",
-       fmt::format("{} paired rank {} at {} with rank {} at {}. Check that they are meant to meet.",
-                   describe_call(first), members_.front()->rank(), here,
-                   members_[(*other)->rank]->rank(), there)},
-      here + there);
 }
 
 // A rank with no data may stand in for its backward pass on purpose, so this too is a finding.

@@ -55,7 +55,6 @@ class Group {
   /// Whether the calls can meet and agree. If not, they stay pending for ever.
   bool can_pair(const Requests& requests);
   std::exception_ptr find_shared_gpu(const Requests& requests) const;
-  void note_call_sites(const Requests& requests);
   void note_passes(const Requests& requests);
   void warn_once(const Warning& warning, const std::string& key);
 

@@ -13,7 +13,7 @@ struct Request {
   int rank = 0;  ///< In the group.
   int tag = 0;
   int physical_gpu = -1;
-  std::vector<int64_t> elements_sent;  ///< By rank, in an all-to-all.
+  std::vector<int64_t> elements_sent;  ///< By rank, in an all-to-all. Empty if not known.
   /// Likewise, and the list of an all-gather or a reduce-scatter whose parts are unequal.
   std::vector<int64_t> elements_expected;
 

@@ -13,16 +13,23 @@ namespace {
 // Lines about ranks, in which ranks that differ only in their GPU's number share one.
 class FoldedRows {
  public:
-  void add(const ProcessRecord& process, const std::string& state, const std::string& detail = {}) {
-    find({state, detail, "", ""}).ranks.push_back(process.rank());
+  /// If the rows are too many, those nearest to the cause are shown.
+  enum class Role { kCause, kWaitsForCause, kBystander };
+
+  void add(const ProcessRecord& process, const std::string& state, const std::string& detail = {},
+           Role role = Role::kCause) {
+    Row& row = find({state, detail, "", ""});
+    row.ranks.push_back(process.rank());
+    row.role = role;
   }
 
   void add(const ProcessRecord& process, const std::string& state, const std::string& prefix,
-           const CallSummary& call) {
+           const CallSummary& call, Role role = Role::kCause) {
     Row& row = find({state, prefix + describe_arguments(call),
                      call.device.is_cuda() ? "cuda" : "cpu", describe_site(call)});
     row.ranks.push_back(process.rank());
-    if (call.device.is_cuda()) row.gpus.push_back(call.device.index());
+    row.role = role;
+    if (call.device.is_cuda() && call.device.has_index()) row.gpus.push_back(call.device.index());
   }
 
   std::string text() const {
@@ -32,6 +39,9 @@ class FoldedRows {
     for (const auto& row : rows_) sorted.push_back(&row);
     std::ranges::stable_sort(sorted, {},
                              [](auto* row) { return std::ranges::min(row->second.ranks); });
+    if (sorted.size() > kMostRows) {
+      std::ranges::stable_sort(sorted, {}, [](auto* row) { return row->second.role; });
+    }
     std::vector<std::vector<std::string>> cells;
     for (const auto* entry : sorted) {
       if (cells.size() == kMostRows) {
@@ -52,6 +62,7 @@ class FoldedRows {
   struct Row {
     std::vector<int> ranks;
     std::vector<int> gpus;
+    Role role = Role::kCause;
   };
   using Rows = std::map<std::array<std::string, 4>, Row>;
 
@@ -78,6 +89,7 @@ bool data_is_uneven(const Records& records) {
 
 // Says what `process` is doing. Its call goes unnamed if the first line has named it.
 void add_state(FoldedRows& rows, const ProcessRecord& process, const std::string& named_call) {
+  using Role = FoldedRows::Role;
   const auto& waiting_in = process.lost_partner_in ? process.lost_partner_in : process.waiting_in;
   if (process.failure && !process.lost_partner_in) {
     const std::string& message = process.failure->message;
@@ -85,10 +97,22 @@ void add_state(FoldedRows& rows, const ProcessRecord& process, const std::string
   } else if (waiting_in) {
     const std::string call = describe_call(*waiting_in);
     rows.add(process, process.cut_off ? "cut off" : "waiting",
-             call == named_call ? "" : "in " + call + ": ", *waiting_in);
+             call == named_call ? "" : "in " + call + ": ", *waiting_in,
+             process.cut_off      ? Role::kCause
+             : call == named_call ? Role::kWaitsForCause
+                                  : Role::kBystander);
   } else if (process.sleeping_for) {
     rows.add(process, "stalled",
              fmt::format("for {} s", std::chrono::duration<double>(*process.sleeping_for).count()));
+  } else if (process.last_seen) {
+    const auto& [state, last_call] = *process.last_seen;
+    const Role role = state == Sighting::State::kIdle ? Role::kBystander : Role::kCause;
+    if (last_call) {
+      rows.add(process, to_string(state), "after " + describe_call(*last_call) + ": ", *last_call,
+               role);
+    } else {
+      rows.add(process, to_string(state), "", role);
+    }
   } else if (process.in_rendezvous) {
     rows.add(process, "waiting", "in rendezvous");
   } else {
@@ -171,7 +195,8 @@ Failure diagnose_crossing(const Crossing& crossing) {
                        "the calls of all groups in one order on every rank.");
 }
 
-Failure diagnose_deadlock(const Records& records, bool timed_out) {
+Failure diagnose_deadlock(const Records& records, bool timed_out,
+                          const std::optional<Holdup>& holdup) {
   const int64_t most = most_batches(records);
   // The call in which most ranks wait is the one that the others have left or not reached.
   std::map<std::string, std::vector<int>> waiting;
@@ -183,7 +208,9 @@ Failure diagnose_deadlock(const Records& records, bool timed_out) {
   const auto largest = std::ranges::max_element(waiting, {}, [](const auto& entry) {
     return std::pair(entry.second.size(), -std::ranges::min(entry.second));
   });
-  const std::string call = largest == waiting.end() ? "a collective" : largest->first;
+  const std::string call = holdup                     ? describe_call(holdup->call)
+                           : largest == waiting.end() ? "a collective"
+                                                      : largest->first;
 
   FoldedRows rows;
   for (const ProcessRecord* process : records) {
@@ -198,6 +225,10 @@ Failure diagnose_deadlock(const Records& records, bool timed_out) {
     advice = "Give each rank the same number of batches, or set join_uneven_inputs.";
   } else if (std::ranges::any_of(records, &ProcessRecord::cut_off)) {
     advice = "The ranks that are cut off can no longer reach the others.";
+  } else if (holdup && holdup->all_joined) {
+    advice =
+        "All its ranks started it, with calls that agree. Look for a kernel that never ended, a "
+        "fault of a GPU or the network, or ranks that name different roots.";
   } else if (timed_out) {
     advice = "Raise the timeout, or find out why the stalled ranks are slow.";
   } else if (std::ranges::any_of(records, [&](const ProcessRecord* process) {
@@ -211,6 +242,18 @@ Failure diagnose_deadlock(const Records& records, bool timed_out) {
   return verdict(Outcome::kDeadlock,
                  call + (timed_out ? " timed out" : " waits for ranks that will never join"), rows,
                  advice);
+}
+
+Failure diagnose_silence(const Records& records, const CallSummary& call,
+                         const std::vector<int>& silent) {
+  const std::string name = describe_call(call);
+  FoldedRows rows;
+  for (const ProcessRecord* process : records) add_state(rows, *process, name);
+  return verdict(
+      Outcome::kCrashed,
+      fmt::format("{} waits for {}, which left no dump of it", name, format_ranks(silent)), rows,
+      "A rank leaves none if it has died, has ended, or is stuck outside any collective. Read the "
+      "end of its log, and check that the dumps of every node are here.");
 }
 
 }  // namespace lockstep::test::internal

@@ -32,8 +32,19 @@ Failure diagnose_mismatch(const Records& records, const Mismatch& mismatch);
 
 Failure diagnose_crossing(const Crossing& crossing);
 
+/// The call that is known to hold up all the others.
+struct Holdup {
+  CallSummary call;
+  bool all_joined = false;
+};
+
 /// Some process waits in a collective. `timed_out` tells a timeout from a wait that nothing can
 /// end.
-Failure diagnose_deadlock(const Records& records, bool timed_out);
+Failure diagnose_deadlock(const Records& records, bool timed_out,
+                          const std::optional<Holdup>& holdup = {});
+
+/// `call` needs the ranks `silent`, of which nothing is known.
+Failure diagnose_silence(const Records& records, const CallSummary& call,
+                         const std::vector<int>& silent);
 
 }  // namespace lockstep::test::internal

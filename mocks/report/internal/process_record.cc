@@ -1,5 +1,7 @@
 #include "lockstep/mocks/report/internal/process_record.h"
 
+#include <array>
+
 #include "lockstep/framework/host/internal/thrown.h"
 #include "lockstep/mocks/report/internal/text.h"
 
@@ -18,6 +20,11 @@ Failure classify(const std::exception_ptr& exception) {
     default:
       return {Outcome::kCrashed, message};
   }
+}
+
+std::string to_string(Sighting::State state) {
+  constexpr std::array kNames = {"absent", "idle", "no dump", "stale dump"};
+  return kNames.at(static_cast<size_t>(state));
 }
 
 std::string describe_data_end(const ProcessRecord& process) {

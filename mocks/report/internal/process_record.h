@@ -25,6 +25,21 @@ struct Failure {
 /// The outcome and the message that an exception stands for.
 Failure classify(const std::exception_ptr& exception);
 
+/// Of a real rank that is known only from its dump, or the lack of one, and that waits in no call.
+struct Sighting {
+  enum class State {
+    kAbsent,  ///< Others wait for it.
+    kIdle,
+    kNoDump,
+    kStaleDump,
+  };
+  State state = State::kIdle;
+  std::optional<CallSummary> last_call;
+};
+
+/// As reports spell it, such as "no dump".
+std::string to_string(Sighting::State state);
+
 struct ProcessRecord {
   int index = 0;  ///< In the order of launching.
   int node = 0;
@@ -42,6 +57,7 @@ struct ProcessRecord {
   /// Where a partner's death threw at it. What it did next is an effect, which no verdict shows.
   std::optional<CallSummary> lost_partner_in;
   std::optional<std::chrono::nanoseconds> sleeping_for;
+  std::optional<Sighting> last_seen;
   bool in_rendezvous = false;
   bool cut_off = false;
   bool killed = false;  ///< By a signal or by its parent. It takes no further part.
