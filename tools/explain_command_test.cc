@@ -185,8 +185,8 @@ TEST_F(ExplainFolder, ThePageShowsEachRanksLastCallsAsText) {
   explain({path()}, path("pages/hang.html"));
   EXPECT_THAT(read("pages/hang.html"),
               AllOf(HasSubstr("last calls"), HasSubstr("<b>absent</b>"),
-                    HasSubstr("all_reduce #4 float32[1] jobs.py:48"), HasSubstr("&lt;b&gt;x.py:48"),
-                    Not(HasSubstr("<b>x.py"))));
+                    HasSubstr("all_reduce #4 float32[1] jobs.py:48"),
+                    HasSubstr("&#60;b&#62;x.py:48"), Not(HasSubstr("<b>x.py"))));
 }
 
 TEST_F(ExplainFolder, NeverWritesThePageOverADump) {

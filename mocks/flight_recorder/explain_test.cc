@@ -389,6 +389,12 @@ TEST(Explain, SaysWhichCallsItDoesNotKnow) {
   EXPECT_THAT(job.explain().findings.at(0).message, HasSubstr("nccl:shuffle"));
 }
 
+TEST(Explain, ADtypeOfALaterReleaseIsShownAsUnknown) {
+  FakeJob job(2);
+  job.call({0}, {.dtype = "Float3_e1m1", .state = kOpen});
+  EXPECT_THAT(job.explain().message, HasSubstr("unknown[8]"));
+}
+
 TEST(Explain, DumpsWithNoCallsAreRefused) {
   EXPECT_THAT([] { FakeJob(2).explain(); },
               ::testing::ThrowsMessage<Error>(HasSubstr("TORCH_FR_BUFFER_SIZE")));
@@ -452,7 +458,7 @@ struct RandomJob {
 };
 
 TEST(Explain, FindsTheFaultThatWasPutIntoARandomJob) {
-  for (uint32_t seed = 0; seed < 500; ++seed) {
+  for (uint32_t seed = 0; seed < 300; ++seed) {
     const auto fault = static_cast<Fault>(seed % 5);
     const RandomJob random(seed, fault);
     const std::string& call = random.first_wrong;

@@ -13,7 +13,7 @@
 
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
-#include <torch/csrc/jit/serialization/pickle.h>
+#include <torch/csrc/distributed/c10d/TraceUtils.h>
 
 #include "lockstep/mocks/flight_recorder/internal/dump_reader.h"
 #include "lockstep/mocks/flight_recorder/internal/explain.h"
@@ -49,11 +49,8 @@ inline c10::IValue to_ivalue(const nlohmann::json& json) {
   return json.is_null() ? c10::IValue() : c10::IValue(json.get<int64_t>());
 }
 
-/// With LibTorch's own pickler, which writes the real ones.
-inline std::string pickled(const nlohmann::json& json) {
-  const std::vector<char> bytes = torch::jit::pickle(to_ivalue(json));
-  return {bytes.begin(), bytes.end()};
-}
+/// By the function that writes the real ones.
+inline std::string pickled(const nlohmann::json& json) { return c10d::pickle_str(to_ivalue(json)); }
 
 class FakeJob {
  public:

@@ -126,7 +126,7 @@ class Unpickler {
 
   void move_into(Value container, size_t first) {
     std::vector<Value>& contents = data_.contents(container);
-    for (size_t i = first; i < stack_.size(); ++i) contents.push_back(stack_[i]);
+    contents.insert(contents.end(), stack_.begin() + static_cast<ptrdiff_t>(first), stack_.end());
     stack_.resize(first);
   }
 
@@ -142,7 +142,7 @@ class Unpickler {
     move_into(stack_[first - 1], first);
   }
 
-  void remember(size_t index) {
+  [[gnu::always_inline]] void remember(size_t index) {
     expect(!stack_.empty() && index < bytes_.size());
     if (index > memo_.size()) memo_.resize(index);
     if (index == memo_.size()) {

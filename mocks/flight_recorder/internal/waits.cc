@@ -180,10 +180,11 @@ bool Waits::is_in_flight() const {
 
 std::optional<Root> Waits::find_root() const {
   std::optional<Root> best;
-  std::tuple<Root::Kind, bool, Time> least_doubt;
+  std::tuple<Root::Kind, bool, bool, Time> least_doubt;
+  // Of calls that lack the same rank, one that also waits for the other's ranks came second.
   const auto consider = [&](const Place& call, const Blockers& blockers, Root::Kind kind) {
-    const std::tuple doubt(kind, kind == Root::Kind::kSilent && blockers.overtaken,
-                           call.entry->created);
+    const std::tuple doubt(kind, !blockers.busy.empty(),
+                           kind == Root::Kind::kSilent && blockers.overtaken, call.entry->created);
     if (best && least_doubt <= doubt) return;
     least_doubt = doubt;
     best = {kind, call, kind == Root::Kind::kAbsent ? blockers.absent : blockers.silent};

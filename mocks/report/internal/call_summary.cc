@@ -77,6 +77,7 @@ std::string describe_site(const CallSite& site) {
 }
 
 std::string describe_dtype(c10::ScalarType dtype) {
+  if (dtype == c10::ScalarType::Undefined) return "unknown";
   return std::string(c10::getDtypeNames(dtype).first);
 }
 
