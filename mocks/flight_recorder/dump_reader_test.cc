@@ -84,6 +84,14 @@ TEST(DumpReader, RefusesForeignFiles) {
               HasSubstr("goes on after its pickle ends"));
 }
 
+TEST(DumpReader, RefusesAShapeThatNoTensorHas) {
+  auto dump = nlohmann::json::parse(recorded("missing_collective_json/trace_0.json"));
+  for (const char* sizes : {"[[null]]", "[[4000000000000, 4000000000000]]"}) {
+    dump["entries"][0]["input_sizes"] = nlohmann::json::parse(sizes);
+    EXPECT_THAT(refusal(dump.dump()), HasSubstr("a shape that no tensor has"));
+  }
+}
+
 TEST(DumpReader, ReadsWhatPythonSavesAgain) {
   // pickle.dumps({"version": "2.10", "pg_config": {"0": {"ranks": "[0, 1]"}}}, protocol=4)
   const std::string bytes =

@@ -268,6 +268,16 @@ TEST(Explain, ACallThatSomeHaveCompletedIsNoHang) {
   EXPECT_EQ(job.explain().outcome, Outcome::kCompleted);
 }
 
+TEST(Explain, ARankThatDumpedAsItFailedIsAbsentFromTheNextCall) {
+  FakeJob job(3);
+  job.repeat(2);
+  job.call({0, 2});
+  job.call({1}, {.state = kOpen});
+  job.call({0, 2}, {.state = kOpen});
+  EXPECT_THAT(job.explain().message,
+              ContainsRegex("all_reduce #4 waits.*rank 1 +absent +after all_reduce #3"));
+}
+
 TEST(Explain, NamesARankThatCameAfterTheTimeout) {
   FakeJob job(3);
   job.repeat(2);

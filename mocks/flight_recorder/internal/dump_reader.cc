@@ -303,8 +303,9 @@ class DumpReader::Reading {
   int64_t elements_of(Value shape) {
     int64_t product = 1;
     for (const Value& size : data_.list(shape)) {
-      if (__builtin_mul_overflow(product, count(size), &product) || product > kLargest) {
-        throw BadDump("a tensor in it is too large to be real");
+      if (size.is_none() || __builtin_mul_overflow(product, count(size), &product) ||
+          product > kLargest) {
+        throw BadDump("it has a shape that no tensor has");
       }
     }
     return product;

@@ -93,6 +93,25 @@ Member make_member(int rank, const RankView& view, const Communicator& group,
   return member;
 }
 
+// No rank can complete such a call before all have started it.
+bool needs_all(const Call& call) {
+  return call.elements > 0
+             ? call.operation == Operation::kAllReduce || call.operation == Operation::kAllGather ||
+                   call.operation == Operation::kReduceScatter
+             : call.operation == Operation::kBarrier;
+}
+
+void note_progress(const Member& member, Communicator& group) {
+  group.least_reach = std::min(group.least_reach, member.reach);
+  if (member.collectives.empty()) return;
+  group.furthest_reach = std::max(group.furthest_reach, member.reach);
+  const auto last =
+      std::find_if(member.collectives.rbegin(), member.collectives.rend(), [](const Entry& entry) {
+        return entry.progress == Progress::kCompleted && needs_all(*entry.call);
+      });
+  if (last != member.collectives.rend()) group.passed = std::max(group.passed, last->sequence);
+}
+
 // Reports do not name group 0, so only a group of all ranks may be that.
 void number_groups(std::vector<std::unique_ptr<Communicator>>& groups, size_t world_size) {
   const auto has_all = [&](const auto& group) { return group->members.size() == world_size; };
@@ -277,7 +296,7 @@ Job::Job(std::span<const Dump* const> dumps, std::span<const Dump* const> stale)
       group.lacks_member = any_left_none;
     }
     for (const Member& member : group.members) {
-      group.least_reach = std::min(group.least_reach, member.reach);
+      note_progress(member, group);
       group.lacks_member = group.lacks_member || left_none(ranks[member.rank]);
       if (member.track != nullptr) ranks[member.rank].seats.push_back({&group, &member});
     }

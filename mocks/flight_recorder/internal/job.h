@@ -36,6 +36,8 @@ struct Communicator {
   bool is_world = false;
   std::vector<Member> members;  ///< In the group's order.
   int64_t least_reach = Member::kUnknown;
+  int64_t furthest_reach = 0;
+  int64_t passed = 0;  ///< The last collective that every member is proven to have started.
   /// It has, or may have, a member that left no dump at all.
   bool lacks_member = false;
 

@@ -62,27 +62,11 @@ DumpSet find_from_other_runs(std::span<const Dump* const> dumps) {
   return old;
 }
 
-// No rank can complete such a call before all have started it.
-bool needs_all(const Call& call) {
-  return call.elements > 0
-             ? call.operation == Operation::kAllReduce || call.operation == Operation::kAllGather ||
-                   call.operation == Operation::kReduceScatter
-             : call.operation == Operation::kBarrier;
-}
-
 // The others have got further than they could have without these members.
 void find_overtaken(const Communicator& group, DumpSet& old) {
-  int64_t passed = 0;
-  for (const Member& member : group.members) {
-    const auto last = std::find_if(
-        member.collectives.rbegin(), member.collectives.rend(), [](const Entry& entry) {
-          return entry.progress == Progress::kCompleted && needs_all(*entry.call);
-        });
-    if (last != member.collectives.rend()) passed = std::max(passed, last->sequence);
-  }
   for (const Member& member : group.members) {
     // A dump of only the unfinished calls tells little of how far its rank has got.
-    if (member.reach < passed && (member.track != nullptr || member.dump->whole))
+    if (member.reach < group.passed && (member.track != nullptr || member.dump->whole))
       old.insert(member.dump);
   }
 }

@@ -42,7 +42,10 @@ void Waits::look_at(const RankView& view, int rank) {
   Place& head = heads_[rank];
   for (const auto& [group, member, none] : view.seats) {
     for (const Entry& entry : member->collectives) {
-      if (entry.progress == Progress::kCompleted) continue;
+      // A rank that fails dumps at once, with calls under way that the others then complete.
+      const bool left_behind =
+          entry.sequence <= group->passed && member->reach < group->furthest_reach;
+      if (entry.progress == Progress::kCompleted || left_behind) continue;
       const bool forsaken = entry.sequence > group->least_reach;
       if (forsaken || (is_open(entry) && group->rules() == Rules::kNccl)) {
         keep_earlier(head, {group, member, &entry});
