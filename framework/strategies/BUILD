@@ -29,6 +29,7 @@ lockstep_library(
     visibility = ["//visibility:public"],
     deps = [
         ":plain_reducer",
+        "//framework:inherited",
         "//framework:operator_inputs",
         "//framework:require",
         "//framework:shared_memory",
@@ -43,6 +44,7 @@ lockstep_test(
     name = "strategies_test",
     size = "medium",
     srcs = [
+        "ddp_test.cc",
         "equivalence_test.cc",
         "strategies_test.cc",
         "whole_model_test.cc",
