@@ -227,6 +227,16 @@ TEST(Explain, AStaleDumpCountsAsNone) {
   }
 }
 
+TEST(Explain, ADumpWhoseGroupsHaveOtherNamesIsOfAnotherRun) {
+  FakeJob earlier(2, "gloo", "lockstep/0/29500/0");
+  earlier.repeat(2, {.group = "lockstep/0/29500/0"});
+  FakeJob job(2, "gloo", "lockstep/0/29501/0");
+  job.repeat(3, {.group = "lockstep/0/29501/0"});
+  expect_healthy(job.explain());
+  EXPECT_THAT(explain(joined(job.dumps_of({0}), earlier.dumps_of({1}))).message,
+              ContainsRegex("^crashed: all_reduce #3 waits.*rank 1 +stale dump"));
+}
+
 TEST(Explain, ADumpFromAnEarlierMomentIsNoHang) {
   FakeJob job(2);
   job.repeat(3);

@@ -56,10 +56,10 @@ class FakeJob {
  public:
   static constexpr Time kStart{std::chrono::seconds(1'750'000'000)};
 
-  explicit FakeJob(int size, std::string backend = "nccl")
+  explicit FakeJob(int size, std::string backend = "nccl", const std::string& world = "0")
       : all(size), clocks(size), backend_(std::move(backend)), rings_(size) {
     std::iota(all.begin(), all.end(), 0);
-    add_group("0", all, "default_pg");
+    add_group(world, all, world == "0" ? "default_pg" : "");
   }
 
   void add_group(const std::string& name, const std::vector<int>& ranks,

@@ -16,12 +16,15 @@ void set_aside(const DumpSet& old, SortedDumps& sorted) {
   sorted.stale.insert(sorted.stale.end(), old.begin(), old.end());
 }
 
+std::string_view backend_of(const Dump& dump) {
+  return dump.tracks.empty() ? std::string_view() : dump.tracks.front().backend;
+}
+
 // A pickle and the JSON of the same ring are no cause for a warning.
 SortedDumps keep_newest_of_each_ring(std::span<const Dump> dumps) {
   std::map<std::pair<int, std::string_view>, std::vector<const Dump*>> rings;
   for (const Dump& dump : dumps) {
-    rings[{dump.rank, dump.tracks.empty() ? std::string_view() : dump.tracks.front().backend}]
-        .push_back(&dump);
+    rings[{dump.rank, backend_of(dump)}].push_back(&dump);
   }
   SortedDumps sorted;
   for (const auto& [ring, copies] : rings) {
@@ -46,16 +49,33 @@ size_t listed_size(const Dump& dump) {
   return 0;
 }
 
-// Written long before the job's last call, or by a job of another size.
+// Lockstep's groups are named after the run's port. A rank lists a group as soon as it has made it.
+bool is_stranger(const Dump& dump, const Dump& newest) {
+  bool expected = false;
+  for (const auto& [name, roster] : newest.rosters) {
+    if (name.empty()) continue;
+    if (dump.rosters.contains(name)) return false;
+    expected = expected || std::ranges::binary_search(roster->sorted, dump.rank);
+  }
+  return expected && dump.rosters.size() > dump.rosters.count("");
+}
+
+// Written long before the job's last call, or by a job of another size or with other groups.
 DumpSet find_from_other_runs(std::span<const Dump* const> dumps) {
   constexpr std::chrono::minutes kLongBefore(10);
   const Dump& newest = *std::ranges::max(dumps, {}, &Dump::newest);
   const size_t size = listed_size(newest);
+  std::map<std::string_view, const Dump*> newest_by_backend;
+  for (const Dump* dump : dumps) {
+    const Dump*& known = newest_by_backend[backend_of(*dump)];
+    if (known == nullptr || known->newest < dump->newest) known = dump;
+  }
   DumpSet old;
   for (const Dump* dump : dumps) {
     const size_t own = listed_size(*dump);
     if (dump->written + kLongBefore < std::min(newest.newest, newest.written) ||
-        (size != 0 && own != 0 && own != size)) {
+        (size != 0 && own != 0 && own != size) ||
+        (!dump->tracks.empty() && is_stranger(*dump, *newest_by_backend.at(backend_of(*dump))))) {
       old.insert(dump);
     }
   }
