@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -30,7 +31,8 @@ struct Value {
 
   static Value of(int64_t number) { return {Kind::kInteger, 0, {.number = number}}; }
   static Value of(std::string_view text) {
-    return {Kind::kText, static_cast<uint32_t>(text.size()), {.text = text.data()}};
+    return {
+        Kind::kText, static_cast<uint32_t>(text.size()), {.text = std::to_address(text.begin())}};
   }
   bool is_none() const { return kind == Kind::kNone; }
 

@@ -50,7 +50,7 @@ def missing_collective(rank: int) -> None:
 
 def shape_mismatch(rank: int) -> None:
     train(2)
-    # With Gloo a rank that is sent too much aborts, and leaves no dump. One sent too little goes on.
+    # Gloo aborts a rank that is sent too much, before it can dump. One sent too little goes on.
     dist.broadcast(torch.ones(6 if rank == 3 else 4, 5), src=0)
 
 

@@ -1,6 +1,6 @@
 """Records the dumps in this folder, from real PyTorch jobs over Gloo on loopback.
 
-"$(tools/environment tools/benchmarks/peers.yml)/bin/python" mocks/flight_recorder/testdata/record.py
+Run it with the Python of `tools/environment tools/benchmarks/peers.yml`.
 """
 
 import argparse
