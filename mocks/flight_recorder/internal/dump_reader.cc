@@ -179,8 +179,8 @@ class DumpReader::Reading {
     }
     if (fields.name.is_none() || fields.sequence.is_none() || fields.group.is_none()) {
       throw BadDump(
-          "an entry lacks profiling_name, process_group or collective_seq_id, which PyTorch has "
-          "written since 2.4");
+          "an entry lacks profiling_name, process_group or collective_seq_id, so it is damaged "
+          "or from an old PyTorch");
     }
     return fields;
   }
