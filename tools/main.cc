@@ -10,6 +10,7 @@
 #include "lockstep/framework/version.h"
 #include "lockstep/tools/capture_command.h"
 #include "lockstep/tools/check_command.h"
+#include "lockstep/tools/explain_command.h"
 #include "lockstep/tools/explore_command.h"
 #include "lockstep/tools/run_command.h"
 #include "lockstep/tools/simulate_command.h"
@@ -43,6 +44,7 @@ std::string examples() {
          "\n"
          "  lockstep run hang.yaml --html hang.html\n"
          "  lockstep check train.sbatch --devices 4\n"
+         "  lockstep explain dumps/\n"
          "  lockstep explore job.yaml --seeds 1000\n"
          "  lockstep launch job.yaml -- python train.py\n"
          "  srun lockstep capture > job.yaml\n\n"
@@ -98,6 +100,17 @@ void add_check(CLI::App& app, int& status) {
   check->callback([arguments, &status] {
     status = simulating([&] { return check_command(*arguments, std::cout); });
   });
+}
+
+void add_explain(CLI::App& app, int& status) {
+  const auto arguments = std::make_shared<ExplainArguments>();
+  CLI::App* explain =
+      app.add_subcommand("explain", "Say why a real job hung, from its Flight Recorder dumps");
+  explain->add_option("PATH", arguments->paths, "Dumps, and folders of them")->required();
+  explain->add_flag("--json", arguments->json, "Print the report as JSON, and nothing else");
+  explain->add_option("--html", arguments->html, "Write a page with each rank's last calls")
+      ->type_name("FILE");
+  explain->callback([arguments, &status] { status = explain_command(*arguments, std::cout); });
 }
 
 void add_launch(CLI::App& app, const std::vector<std::string>& program, int& status) {
@@ -164,6 +177,7 @@ int dispatch(int count, char** arguments) {
   add_run(app, status);
   add_explore(app, status);
   add_check(app, status);
+  add_explain(app, status);
   const std::vector<std::string> program = take_program(count, arguments);
   add_simulate(app, program, status);
   add_launch(app, program, status);
