@@ -129,16 +129,25 @@ void add_simulate(CLI::App& app, const std::vector<std::string>& command, int& s
   const auto arguments = std::make_shared<SimulateArguments>();
   CLI::App* simulate = app.add_subcommand("simulate", "Run an unmodified program on virtual GPUs");
   simulate->usage("lockstep simulate [FILE] [OPTIONS] -- COMMAND...");
-  simulate->add_option("FILE", arguments->file, "A scenario, for its cluster, launcher, events and expect");
-  simulate->add_option("--nodes", arguments->nodes, "The command is started once on each")->check(CLI::Range(1, 256));
-  simulate->add_option("--gpus", arguments->gpus, "On each node; 1 without a FILE")->check(CLI::Range(0, 64));
-  simulate->add_option("--gpu-memory", arguments->gpu_memory, "Of each GPU; by default 80GiB")->type_name("SIZE");
-  simulate->add_option("--seed", arguments->seed, "For generators that the program does not seed")->check(CLI::NonNegativeNumber);
-  simulate->add_option("--report", arguments->report, "Write the report as JSON")->type_name("FILE");
-  simulate->add_option("--html", arguments->html, "Write a page with each rank's collectives")->type_name("FILE");
-  simulate->add_flag("--no-checks", arguments->no_checks, "Do not look for races, or for replicas that diverge");
-  simulate->add_flag("--keep-going", arguments->keep_going,
-                     "For a test runner: raise a hang's verdict in its ranks, and exit as the command does");
+  simulate->add_option("FILE", arguments->file,
+                       "A scenario, for its cluster, launcher, events and expect");
+  simulate->add_option("--nodes", arguments->nodes, "The command is started once on each")
+      ->check(CLI::Range(1, 256));
+  simulate->add_option("--gpus", arguments->gpus, "On each node; 1 without a FILE")
+      ->check(CLI::Range(0, 64));
+  simulate->add_option("--gpu-memory", arguments->gpu_memory, "Of each GPU; by default 80GiB")
+      ->type_name("SIZE");
+  simulate->add_option("--seed", arguments->seed, "For generators that the program does not seed")
+      ->check(CLI::NonNegativeNumber);
+  simulate->add_option("--report", arguments->report, "Write the report as JSON")
+      ->type_name("FILE");
+  simulate->add_option("--html", arguments->html, "Write a page with each rank's collectives")
+      ->type_name("FILE");
+  simulate->add_flag("--no-checks", arguments->no_checks,
+                     "Do not look for races, or for replicas that diverge");
+  simulate->add_flag(
+      "--keep-going", arguments->keep_going,
+      "For a test runner: raise a hang's verdict in its ranks, and exit as the command does");
   simulate->callback([arguments, &command, &status] {
     if (command.empty()) throw CLI::RequiredError("A COMMAND after --");
     arguments->command = command;
@@ -146,7 +155,8 @@ void add_simulate(CLI::App& app, const std::vector<std::string>& command, int& s
   });
 }
 
-// Takes the words after the `--` of `launch` or `simulate` off the end, since CLI11 would split a word like [a,b].
+// Takes the words after the `--` of `launch` or `simulate` off the end, since CLI11 would split a
+// word like [a,b].
 std::vector<std::string> take_program(int& count, char** arguments) {
   char** const end = arguments + count;
   char** const dashes = std::find(arguments, end, std::string_view("--"));

@@ -18,13 +18,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// They are beside the command where it is built and in the Python package, and otherwise installed.
+/// They are beside the command where it is built and in the Python package, and otherwise
+/// installed.
 fs::path find_library(const char* name) {
   const fs::path folder = fs::read_symlink("/proc/self/exe").parent_path();
   for (const fs::path& each : {folder / name, folder.parent_path() / "lib/lockstep" / name}) {
     if (fs::exists(each)) return each;
   }
-  throw IoError(fmt::format("simulate needs {}, which is not beside the command in {}.", name, folder.string()));
+  throw IoError(fmt::format("simulate needs {}, which is not beside the command in {}.", name,
+                            folder.string()));
 }
 
 Variables library_variables(const fs::path& scratch) {
@@ -43,8 +45,12 @@ void check_output(const fs::path& output, const SimulateArguments& arguments) {
     return fs::equivalent(input, output, absent);
   };
   const fs::path extension = output.extension();
-  if (extension == ".yaml" || extension == ".yml" || extension == ".py" || is_output(arguments.file)) {
-    throw Error(fmt::format("{} is the name of a scenario or a program. Give --report and --html a file of their own to write.", output.string()));
+  if (extension == ".yaml" || extension == ".yml" || extension == ".py" ||
+      is_output(arguments.file)) {
+    throw Error(
+        fmt::format("{} is the name of a scenario or a program. Give --report and --html a file of "
+                    "their own to write.",
+                    output.string()));
   }
   if (output.has_parent_path()) DiskFileSystem().create_directories(output.parent_path());
 }
@@ -53,9 +59,11 @@ void check_output(const fs::path& output, const SimulateArguments& arguments) {
 
 int simulate_command(const SimulateArguments& arguments) {
   const bool has_file = !arguments.file.empty();
-  test::Scenario scenario = has_file ? test::read_scenario(arguments.file) : test::parse_scenario("{}", "");
+  test::Scenario scenario =
+      has_file ? test::read_scenario(arguments.file) : test::parse_scenario("{}", "");
   if (!has_file) scenario.name = fmt::format("{}", fmt::join(arguments.command, " "));
-  for (const std::string& output : {arguments.report, arguments.html}) check_output(output, arguments);
+  for (const std::string& output : {arguments.report, arguments.html})
+    check_output(output, arguments);
   drop_launchers_variables();
   const auto [result, status] = test::internal::simulate_command(
       scenario, {.command = arguments.command,

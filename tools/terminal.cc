@@ -87,7 +87,8 @@ internal::Ending supervise(const std::function<int()>& command) {
       }
     }
     ending = worker.wait();
-    test::guests::end_descendants(inherited_children);  // Until then they could write to the folder.
+    test::guests::end_descendants(
+        inherited_children);  // Until then they could write to the folder.
   }
   ::sigprocmask(SIG_SETMASK, &usual, nullptr);
   return ending;

@@ -21,8 +21,8 @@
 #include "lockstep/framework/host/internal/copies.h"
 #include "lockstep/framework/host/internal/host_plugin.h"
 #include "lockstep/framework/host/internal/network.h"
-#include "lockstep/framework/version.h"
 #include "lockstep/framework/host/internal/spawned_calls.h"
+#include "lockstep/framework/version.h"
 
 namespace lockstep {
 namespace {
@@ -159,7 +159,8 @@ Host& current_host() {
   // Never destroyed: its store must serve the children until they have ended, after main returns.
   static Host* const host = [] {
     Host* real = new RealHost;
-    auto* const plugin = reinterpret_cast<internal::HostPlugin*>(::dlsym(RTLD_DEFAULT, internal::kHostPluginName));
+    auto* const plugin =
+        reinterpret_cast<internal::HostPlugin*>(::dlsym(RTLD_DEFAULT, internal::kHostPluginName));
     return plugin != nullptr ? plugin({kVersion, real, current_label}) : real;
   }();
   return *host;

@@ -64,18 +64,17 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing,
 
 }  // namespace
 
-Report simulate_with(Outside* outside, const Cluster& cluster, const Launch& launch, const std::function<void()>& program,
-                const SimulationOptions& options) {
-  World world{
-      .cluster = cluster,
-      .launch = launch,
-      .program = program,
-      .seed = options.seed,
-      .surroundings = {cluster.interactive, options.working_directory, launch.files},
-      .has_checks = options.checks,
-      .keeps_timeline = options.timeline,
-      .scheduler = Scheduler(options.seed, options.watchdog),
-      .judge = Judge(cluster, launch)};
+Report simulate_with(Outside* outside, const Cluster& cluster, const Launch& launch,
+                     const std::function<void()>& program, const SimulationOptions& options) {
+  World world{.cluster = cluster,
+              .launch = launch,
+              .program = program,
+              .seed = options.seed,
+              .surroundings = {cluster.interactive, options.working_directory, launch.files},
+              .has_checks = options.checks,
+              .keeps_timeline = options.timeline,
+              .scheduler = Scheduler(options.seed, options.watchdog),
+              .judge = Judge(cluster, launch)};
   schedule_time_limit(world, options.elapsed);
   protect_real_environment();
   // With more, each rank would grow a thread pool, and sums would depend on the machine's cores.

@@ -1,7 +1,7 @@
 """Runs tests on virtual GPUs.
 
-    @pytest.mark.lockstep(gpus=4, ranks=4)   # One test, on each of four ranks.
-    pytest --lockstep-gpus 2                 # A whole suite, in a process that sees two GPUs.
+@pytest.mark.lockstep(gpus=4, ranks=4)   # One test, on each of four ranks.
+pytest --lockstep-gpus 2                 # A whole suite, in a process that sees two GPUs.
 """
 
 import os
@@ -39,7 +39,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Any, Any]:
-    if marked_tests.ADDRESS in os.environ:  # A worker leaves sharing out and debugging to its parent.
+    if (
+        marked_tests.ADDRESS in os.environ
+    ):  # A worker leaves sharing out and debugging to its parent.
         vars(config.option).update(numprocesses=0, dist="no", usepdb=False, basetemp=None)
     return (yield)
 

@@ -17,7 +17,9 @@ namespace gpu = test::gpu_internal;
 
 /// DistributedDataParallel's logger needs one for its device. Kernels take no time here.
 struct NoGpuTime final : c10d::Timer {
-  std::optional<int64_t> measureDifference(Event /*start*/, Event /*end*/) override { return std::nullopt; }
+  std::optional<int64_t> measureDifference(Event /*start*/, Event /*end*/) override {
+    return std::nullopt;
+  }
 };
 
 at::Generator default_generator(int64_t index) {
@@ -29,7 +31,8 @@ at::Generator default_generator(int64_t index) {
 /// Before torch._C is imported, which looks at once for what CUDA there is.
 LOCKSTEP_C_API void lockstep_register_gpus() {
   gpu::register_virtual_gpus();
-  c10d::TimerRegistry()->Register(c10::kCUDA, [](c10::Device /*device*/) { return std::make_unique<NoGpuTime>(); });
+  c10d::TimerRegistry()->Register(
+      c10::kCUDA, [](c10::Device /*device*/) { return std::make_unique<NoGpuTime>(); });
 }
 
 LOCKSTEP_C_API int lockstep_device_count() { return gpu::device_count(); }
@@ -40,7 +43,8 @@ LOCKSTEP_C_API const char* lockstep_resize_storage(c10::StorageImpl* given, int6
     const c10::Storage storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(given));
     TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
     const gpu::ScopedBinding binding(gpu::context_of(storage));
-    const c10::Storage fresh(c10::Storage::use_byte_size_t(), bytes, gpu::device_allocator(), /*resizable=*/true);
+    const c10::Storage fresh(c10::Storage::use_byte_size_t(), bytes, gpu::device_allocator(),
+                             /*resizable=*/true);
     if (const auto kept = std::min(bytes, static_cast<int64_t>(storage.nbytes())); kept > 0) {
       gpu::note_access(storage, {.region = gpu::Region(kept), .name = "resize_"});
       gpu::note_access(fresh, {.region = gpu::Region(kept), .writes = true, .name = "resize_"});

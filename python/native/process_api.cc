@@ -41,7 +41,8 @@ LOCKSTEP_C_API const char* lockstep_fail(const char* text, bool out_of_memory) {
   return error_of([&] {
     Guest& guest = Guest::get();
     const std::string& refusal = guest.uplink().last_refusal();
-    const bool refused = !refusal.empty() && std::string_view(text).find(refusal) != std::string_view::npos;
+    const bool refused =
+        !refusal.empty() && std::string_view(text).find(refusal) != std::string_view::npos;
     guest.fail({out_of_memory ? test::Outcome::kOutOfMemory
                 : refused     ? test::Outcome::kMisconfigured
                               : test::Outcome::kCrashed,
@@ -65,7 +66,8 @@ LOCKSTEP_C_API const char* lockstep_watch(bool watching) {
   });
 }
 
-LOCKSTEP_C_API const char* lockstep_open_store(const char* address, int port, bool serves, int* real_port) {
+LOCKSTEP_C_API const char* lockstep_open_store(const char* address, int port, bool serves,
+                                               int* real_port) {
   return error_of([&] {
     const Uplink::Turn turn(Guest::get().uplink());
     *real_port = Guest::get().uplink().ask(message::OpenStore{address, port, serves});

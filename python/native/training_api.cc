@@ -44,8 +44,8 @@ void put_in(const Carrier& carrier, const c10::intrusive_ptr<GuestBackend>& back
   carrier->setBackend(c10::kCPU, c10d::ProcessGroup::CUSTOM, backend);
 }
 
-void join(const Carrier& carrier, const std::string& backend, const std::string& address, int64_t port,
-          int64_t timeout_ms) {
+void join(const Carrier& carrier, const std::string& backend, const std::string& address,
+          int64_t port, int64_t timeout_ms) {
   GuestBackend::on_change = note_change;
   newest_job() = {GuestBackend::join(
       {backend, carrier->getRank(), carrier->getSize(), address, static_cast<int>(port)},
@@ -53,14 +53,15 @@ void join(const Carrier& carrier, const std::string& backend, const std::string&
   put_in(carrier, newest_job().world);
 }
 
-void make_group(const Carrier& carrier, const std::string& backend, at::IntArrayRef ranks, int64_t number,
-                int64_t timeout_ms) {
+void make_group(const Carrier& carrier, const std::string& backend, at::IntArrayRef ranks,
+                int64_t number, int64_t timeout_ms) {
   const GuestBackend& world = *newest_job().world;
   const int size = carrier->getSize();
-  if (const auto& probe = Guest::get().probe; probe && size < world.getSize()) probe->on_subgroup(size);
+  if (const auto& probe = Guest::get().probe; probe && size < world.getSize())
+    probe->on_subgroup(size);
   put_in(carrier, world.part({ranks.begin(), ranks.end()},
-                             {static_cast<int>(number), test::internal::rules_of(backend), carrier->getRank(), size,
-                              std::chrono::milliseconds(timeout_ms)}));
+                             {static_cast<int>(number), test::internal::rules_of(backend),
+                              carrier->getRank(), size, std::chrono::milliseconds(timeout_ms)}));
 }
 
 }  // namespace
@@ -73,7 +74,8 @@ struct Trained {
 };
 
 /// The `step`th of the `optimizer`th to have taken any in this job. With `alone`, there is no job.
-LOCKSTEP_C_API const char* lockstep_step(int optimizer, int64_t step, bool alone, const Trained* trained, size_t count) {
+LOCKSTEP_C_API const char* lockstep_step(int optimizer, int64_t step, bool alone,
+                                         const Trained* trained, size_t count) {
   return error_of([&] {
     Guest& guest = Guest::get();
     const Uplink::Turn turn(guest.uplink());
@@ -83,16 +85,21 @@ LOCKSTEP_C_API const char* lockstep_step(int optimizer, int64_t step, bool alone
     std::vector<uint64_t> origins;
     for (const Trained& each : std::span(trained, count)) {
       const at::Tensor& tensor = parameters.insert(
-          each.name, at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(each.tensor)));
+          each.name,
+          at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(
+              each.tensor)));
       origins.push_back(each.origin);
-      if (step == 1 && !alone && tensor.has_storage()) newest_job().trained.insert(tensor.storage().getWeakStorageImpl());
+      if (step == 1 && !alone && tensor.has_storage())
+        newest_job().trained.insert(tensor.storage().getWeakStorageImpl());
     }
     constexpr int kMostOptimizers = 1 << 16;
     const GuestBackend* world = alone ? nullptr : newest_job().world.get();
     guest.probe->on_unnoted_step(
         step, parameters, origins,
-        {.group = (world != nullptr ? (world->world_id() + 1) % (1 << 14) * kMostOptimizers : 0) + optimizer % kMostOptimizers,
-         .count = world != nullptr ? world->getSize() : 1}, test::internal::describe_caller());
+        {.group = (world != nullptr ? (world->world_id() + 1) % (1 << 14) * kMostOptimizers : 0) +
+                  optimizer % kMostOptimizers,
+         .count = world != nullptr ? world->getSize() : 1},
+        test::internal::describe_caller());
     guest.publish();
   });
 }
@@ -108,8 +115,14 @@ LOCKSTEP_C_API const char* lockstep_suffer_faults() {
 }
 
 TORCH_LIBRARY_FRAGMENT(lockstep, library) {
-  library.def("join(__torch__.torch.classes.c10d.ProcessGroup carrier, str backend, str address, int port, int timeout_ms) -> ()", join);
-  library.def("make_group(__torch__.torch.classes.c10d.ProcessGroup carrier, str backend, int[] ranks, int number, int timeout_ms) -> ()", make_group);
+  library.def(
+      "join(__torch__.torch.classes.c10d.ProcessGroup carrier, str backend, str address, int port, "
+      "int timeout_ms) -> ()",
+      join);
+  library.def(
+      "make_group(__torch__.torch.classes.c10d.ProcessGroup carrier, str backend, int[] ranks, int "
+      "number, int timeout_ms) -> ()",
+      make_group);
 }
 
 }  // namespace lockstep::python

@@ -190,10 +190,14 @@ def test_accelerate_launch_with_data_loader_workers(folder):
 
 def test_a_scenarios_kill_is_the_cause_and_strikes_in_one_attempt_only(folder):
     place = folder.write("train.py", TRAIN)
-    folder.write("job.yaml", "cluster: {gpus_per_node: 2}\nevents: [{step: 2, ranks: [1], do: kill}]")
+    folder.write(
+        "job.yaml", "cluster: {gpus_per_node: 2}\nevents: [{step: 2, ranks: [1], do: kill}]"
+    )
     launch = "job.yaml -- torchrun --standalone --nproc-per-node 2"
     killed = folder.simulate(f"{launch} train.py").report["message"]
-    assert killed.startswith("crashed: rank 1, step 2: It was killed by SIGKILL.\n  rank 0  waiting")
+    assert killed.startswith(
+        "crashed: rank 1, step 2: It was killed by SIGKILL.\n  rank 0  waiting"
+    )
     assert killed.endswith(place)
     again = folder.simulate(f"{launch} --max-restarts 1 train.py")
     assert (again.verdict, again.report["restarts"]) == (("completed", []), 1)
@@ -209,7 +213,9 @@ def test_an_hours_stall_times_out_at_once_and_an_event_that_never_fires_fails(fo
 
 
 def test_a_segfault_is_named(folder):
-    folder.write("train.py", f"{JOIN}\n    if rank == 1: os.kill(os.getpid(), 11)\n    dist.barrier()")
+    folder.write(
+        "train.py", f"{JOIN}\n    if rank == 1: os.kill(os.getpid(), 11)\n    dist.barrier()"
+    )
     folder.write("job.yaml", TWO_RANKS)
     run = folder.simulate("job.yaml -- python train.py")
     assert run.report["message"].startswith("crashed: rank 1: It was killed by SIGSEGV.")
@@ -250,7 +256,9 @@ def test_bad_usage_is_refused_by_name(folder, line, cause):
 
 def test_another_pytorch_gets_one_message(folder):
     folder.write("train.py", "import torch")
-    run = folder.simulate("-- env LOCKSTEP_TORCH_VERSION=1.0.0 torchrun --nproc-per-node 2 train.py")
+    run = folder.simulate(
+        "-- env LOCKSTEP_TORCH_VERSION=1.0.0 torchrun --nproc-per-node 2 train.py"
+    )
     assert run.errors.count("built for the CPU build of PyTorch 1.0.0") == 1
     assert "Traceback" not in run.errors
 

@@ -46,7 +46,12 @@ def expect_as_in_one_process(parameters, layers=slice(None)):
 @pytest.mark.lockstep(gpus=4, ranks=4)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"find_unused_parameters": True}, {"static_graph": True}, {"gradient_as_bucket_view": True}],
+    [
+        {},
+        {"find_unused_parameters": True},
+        {"static_graph": True},
+        {"gradient_as_bucket_view": True},
+    ],
 )
 def test_ddp(rank, options):
     model = DistributedDataParallel(make_model().cuda(), device_ids=[rank], **options)

@@ -24,7 +24,10 @@ def two_ranks(**expected):
 
 
 def faulty_and_cured(**expected):
-    cases = [pytest.param(False, marks=two_ranks(**expected)), pytest.param(True, marks=two_ranks())]
+    cases = [
+        pytest.param(False, marks=two_ranks(**expected)),
+        pytest.param(True, marks=two_ranks()),
+    ]
     return pytest.mark.parametrize("cured", cases, ids=["faulty", "cured"])
 
 

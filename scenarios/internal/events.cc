@@ -32,10 +32,16 @@ class EventReader {
 
   guests::Fault read_fault() const {
     using Kind = guests::Fault::Kind;
-    static const std::map<std::string, Kind> kinds{{"kill", Kind::kSignal}, {"signal", Kind::kSignal}, {"throw", Kind::kThrow}, {"stall", Kind::kStall}, {"partition", Kind::kPartition}};
+    static const std::map<std::string, Kind> kinds{{"kill", Kind::kSignal},
+                                                   {"signal", Kind::kSignal},
+                                                   {"throw", Kind::kThrow},
+                                                   {"stall", Kind::kStall},
+                                                   {"partition", Kind::kPartition}};
     const Event event = read();
     if (!kinds.contains(event.name)) {
-      document_.refuse(path_, fmt::format("{} needs the scenario's own Trainer. With a program, an event can be kill, signal, throw, stall or partition.", event.name));
+      document_.refuse(path_, fmt::format("{} needs the scenario's own Trainer. With a program, an "
+                                          "event can be kill, signal, throw, stall or partition.",
+                                          event.name));
     }
     return {.kind = kinds.at(event.name),
             .step = event.step,
@@ -43,7 +49,8 @@ class EventReader {
             .signal = event.name == "signal" ? signal_number() : SIGKILL,
             .duration = event.name == "stall" ? duration() : std::chrono::nanoseconds(),
             .name = event.name,
-            .place = fmt::format("{}:{}", std::filesystem::path(event.file).filename().string(), event.line)};
+            .place = fmt::format("{}:{}", std::filesystem::path(event.file).filename().string(),
+                                 event.line)};
   }
 
  private:
@@ -164,7 +171,8 @@ std::vector<Event> read_events(const Document& document) {
 
 std::vector<guests::Fault> read_faults(const Document& document) {
   std::vector<guests::Fault> faults;
-  for (size_t i = 0; i < section(document.root, "events").size(); ++i) faults.push_back(EventReader(document, i).read_fault());
+  for (size_t i = 0; i < section(document.root, "events").size(); ++i)
+    faults.push_back(EventReader(document, i).read_fault());
   return faults;
 }
 

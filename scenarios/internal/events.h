@@ -13,7 +13,8 @@ namespace lockstep::test::internal {
 /// cannot be.
 std::vector<Event> read_events(const Document& document);
 
-/// The same for a program that is not the Trainer. Throws ScenarioError for an event that needs that.
+/// The same for a program that is not the Trainer. Throws ScenarioError for an event that needs
+/// that.
 std::vector<guests::Fault> read_faults(const Document& document);
 
 }  // namespace lockstep::test::internal

@@ -14,7 +14,8 @@ Json report_json(const ScenarioResult& result, bool with_weights);
 std::vector<std::string> find_unmet(const Json& expect, const Json& report);
 
 /// A fault that never struck has proven nothing, unless that is what the file expects.
-void fail_for_missed(const std::vector<Finding>& missed, const Json& expect, ScenarioResult& result);
+void fail_for_missed(const std::vector<Finding>& missed, const Json& expect,
+                     ScenarioResult& result);
 
 /// With bytes that are not UTF-8 replaced.
 std::string to_text(const Json& json, int indent = -1);

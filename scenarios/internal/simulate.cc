@@ -22,20 +22,25 @@
 namespace lockstep::test::internal {
 namespace {
 
-RunOptions cluster_and_launcher(const Document& document, const SimulateOptions& options, bool restarted) {
+RunOptions cluster_and_launcher(const Document& document, const SimulateOptions& options,
+                                bool restarted) {
   RunOptions run;
   apply_setup(setup_of(document, restarted), document, run);
   if (options.nodes) run.nodes = *options.nodes;
   if (options.gpus_per_node) run.gpus_per_node = *options.gpus_per_node;
   if (!options.gpu_memory) return run;
   const auto bytes = parse_bytes(*options.gpu_memory);
-  if (!bytes) throw Error(fmt::format("--gpu-memory is \"{}\", but must be a size such as 80GiB.", *options.gpu_memory));
+  if (!bytes)
+    throw Error(fmt::format("--gpu-memory is \"{}\", but must be a size such as 80GiB.",
+                            *options.gpu_memory));
   run.gpu_memory = *bytes;
   return run;
 }
 
-/// Gives the processes what real ones need: the launcher's files on a disk, and a share of the cores.
-void make_real(Launch& launch, const Cluster& cluster, const SimulateOptions& options, const std::filesystem::path& folder) {
+/// Gives the processes what real ones need: the launcher's files on a disk, and a share of the
+/// cores.
+void make_real(Launch& launch, const Cluster& cluster, const SimulateOptions& options,
+               const std::filesystem::path& folder) {
   if (std::ssize(launch.processes) > kMaxRealProcesses) {
     throw Error(fmt::format("The launcher starts {} processes, but at most {} can be real ones.",
                             launch.processes.size(), kMaxRealProcesses));
@@ -54,7 +59,8 @@ void make_real(Launch& launch, const Cluster& cluster, const SimulateOptions& op
     }
     env.insert(options.env.begin(), options.env.end());
     if (std::getenv("OMP_NUM_THREADS") == nullptr)
-      env.emplace("OMP_NUM_THREADS", std::to_string(std::max<size_t>(std::thread::hardware_concurrency() / ranks, 1)));
+      env.emplace("OMP_NUM_THREADS",
+                  std::to_string(std::max<size_t>(std::thread::hardware_concurrency() / ranks, 1)));
   }
 }
 
@@ -68,7 +74,8 @@ ScenarioResult result_of(const Scenario& scenario, Report report) {
   }
   ScenarioResult result{scenario.name, scenario.file, std::move(report)};
   result.mode = RunMode::kProcess;
-  result.unmet = find_unmet(section(scenario.document->root, "expect"), report_json(result, /*with_weights=*/false));
+  result.unmet = find_unmet(section(scenario.document->root, "expect"),
+                            report_json(result, /*with_weights=*/false));
   return result;
 }
 
@@ -79,7 +86,10 @@ Simulated simulate_command(const Scenario& scenario, const SimulateOptions& opti
   const Json& expect = section(document.root, "expect");
   for (const char* key : {"weights", "resumes_exactly"}) {
     if (expect.contains(key))
-      document.refuse(fmt::format("expect.{}", key), fmt::format("expect.{} needs the scenario's own model, so simulate cannot check it.", key));
+      document.refuse(
+          fmt::format("expect.{}", key),
+          fmt::format("expect.{} needs the scenario's own model, so simulate cannot check it.",
+                      key));
   }
   guests::Faults faults(read_faults(document));
   const ScratchFolder folder;

@@ -164,8 +164,10 @@ Process* current_process() {
 }
 
 c10::DeviceIndex device_count() {
-  if (Process* process = current_process()) return static_cast<c10::DeviceIndex>(process->device_count());
-  return static_cast<c10::DeviceIndex>(whole_process.count_gpus != nullptr ? whole_process.count_gpus() : 0);
+  if (Process* process = current_process())
+    return static_cast<c10::DeviceIndex>(process->device_count());
+  return static_cast<c10::DeviceIndex>(
+      whole_process.count_gpus != nullptr ? whole_process.count_gpus() : 0);
 }
 
 Context& visible_context(c10::DeviceIndex index) {

@@ -44,7 +44,8 @@ Race::Side side_of(const Access& access) {
 
 std::shared_ptr<const Stack> take_stack() {
   const auto place = interpreters_place.load();
-  return std::make_shared<const Stack>(place != nullptr ? Stack{.place = place()} : Stack{torch::unwind::unwind()});
+  return std::make_shared<const Stack>(place != nullptr ? Stack{.place = place()}
+                                                        : Stack{torch::unwind::unwind()});
 }
 
 void Races::note(History& history, Access access) {

@@ -74,15 +74,18 @@ extern "C" [[gnu::visibility("default")]] void lockstep_start_compiled() {
   static const std::terminate_handler usual = std::set_terminate([] {
     const std::exception_ptr thrown = std::current_exception();
     if (Guest* guest = Guest::get_if_made())
-      guest->fail(thrown ? internal::classify(thrown) : internal::Failure{.message = internal::describe_termination()});
+      guest->fail(thrown ? internal::classify(thrown)
+                         : internal::Failure{.message = internal::describe_termination()});
     usual();
   });
 }
 
-extern "C" [[gnu::visibility("default")]] Host* lockstep_host_plugin(const lockstep::internal::HostPluginRequest& request) {
+extern "C" [[gnu::visibility("default")]] Host* lockstep_host_plugin(
+    const lockstep::internal::HostPluginRequest& request) {
   if (request.version != kVersion) {
-    std::cerr << fmt::format("lockstep: this program was built with Lockstep {}, and cannot run under that of {}.\n",
-                             request.version, kVersion);
+    std::cerr << fmt::format(
+        "lockstep: this program was built with Lockstep {}, and cannot run under that of {}.\n",
+        request.version, kVersion);
     std::_Exit(EXIT_FAILURE);
   }
   GuestBackend::programs_label = request.current_label;

@@ -25,7 +25,8 @@ Door::Door() : socket_(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBL
   // Given no name, the kernel chooses one.
   if (::bind(descriptor(), generic, sizeof address.sun_family) != 0 ||
       ::listen(descriptor(), SOMAXCONN) != 0 || ::getsockname(descriptor(), generic, &size) != 0) {
-    throw IoError(fmt::format("Cannot listen for the command's processes: {}.", std::strerror(errno)));
+    throw IoError(
+        fmt::format("Cannot listen for the command's processes: {}.", std::strerror(errno)));
   }
   name_.assign(&address.sun_path[1], size - kNameOffset);
 }
@@ -47,7 +48,8 @@ std::optional<Door::Arrival> Door::admit() const {
     throw IoError("The command has more processes than `ulimit -n` lets the simulator follow.");
   ucred peer{};
   socklen_t size = sizeof peer;
-  if (::getsockopt(accepted.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.uid != ::geteuid())
+  if (::getsockopt(accepted.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+      peer.uid != ::geteuid())
     return std::nullopt;
   return Arrival{accepted.release(), peer.pid};
 }

@@ -24,7 +24,8 @@ struct Fault {
 /// Each strikes in one attempt only.
 class Faults {
  public:
-  explicit Faults(std::vector<Fault> faults = {}) : faults_(std::move(faults)), fates_(faults_.size()) {}
+  explicit Faults(std::vector<Fault> faults = {})
+      : faults_(std::move(faults)), fates_(faults_.size()) {}
 
   bool empty() const { return faults_.empty(); }
   void next_attempt() { ++attempt_; }

@@ -26,7 +26,8 @@ std::atomic<bool> forked_with_gpus = false;
 
 std::optional<int> number_in(std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    if (const auto number = lockstep::internal::parse_integer(current_variable(name).value_or(""))) return number;
+    if (const auto number = lockstep::internal::parse_integer(current_variable(name).value_or("")))
+      return number;
   }
   return std::nullopt;
 }
@@ -40,7 +41,8 @@ std::vector<int> accessible_gpus() {
 
 /// What the launcher says, which holds until the process joins a group.
 JobFacts launchers_facts(int node) {
-  const int local_rank = number_in({"LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"}).value_or(0);
+  const int local_rank =
+      number_in({"LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"}).value_or(0);
   return {.accelerator = "cpu",
           .rank = number_in({"RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"}).value_or(local_rank),
           .local_rank = local_rank,
@@ -55,7 +57,8 @@ void tell_of_fatal_signals() {
     action.sa_flags = static_cast<int>(SA_RESETHAND | SA_NODEFER);
     action.sa_handler = [](int signal) {
       const std::array<size_t, 2> frame{1, static_cast<size_t>(signal)};
-      if (Guest* guest = own_guest) ::send(guest->uplink().descriptor(), &frame, sizeof(size_t) + 1, MSG_NOSIGNAL);
+      if (Guest* guest = own_guest)
+        ::send(guest->uplink().descriptor(), &frame, sizeof(size_t) + 1, MSG_NOSIGNAL);
       ::raise(signal);
     };
     ::sigaction(fatal, &action, nullptr);
@@ -66,7 +69,8 @@ void tell_of_fatal_signals() {
 
 void Guest::prepare_process() {
   if (!gpu_internal::register_virtual_gpus()) {
-    throw MisconfigurationError("This program links LibTorch's CUDA library, so it cannot have virtual GPUs.");
+    throw MisconfigurationError(
+        "This program links LibTorch's CUDA library, so it cannot have virtual GPUs.");
   }
   // It sees no device yet, and so starts no thread for one.
   torch::autograd::Engine::get_default_engine().initialize_device_threads_pool();
@@ -75,11 +79,13 @@ void Guest::prepare_process() {
          c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
          return get().gpu_state();
        },
-       .get_if_made = [] { return own_guest != nullptr ? &own_guest.load()->gpu_state() : nullptr; },
-       .count_gpus = [] {
-         const auto visible = current_variable("CUDA_VISIBLE_DEVICES");
-         return static_cast<int>(visible_gpus(visible, accessible_gpus()).size());
-       }});
+       .get_if_made =
+           [] { return own_guest != nullptr ? &own_guest.load()->gpu_state() : nullptr; },
+       .count_gpus =
+           [] {
+             const auto visible = current_variable("CUDA_VISIBLE_DEVICES");
+             return static_cast<int>(visible_gpus(visible, accessible_gpus()).size());
+           }});
   ::pthread_atfork(nullptr, nullptr, [] {
     Guest* parent = own_guest.exchange(nullptr);
     if (parent == nullptr) return;
@@ -102,7 +108,8 @@ Guest& Guest::get() {
   const int node = number_in({kNodeVariable}).value_or(0);
   auto uplink = std::make_unique<Uplink>(node);
   const message::Welcome& welcome = uplink->welcome();
-  const auto gpus = std::make_shared<GpuNode>(GpuNodeOptions{welcome.host, welcome.gpus, welcome.gpu_memory_bytes});
+  const auto gpus = std::make_shared<GpuNode>(
+      GpuNodeOptions{welcome.host, welcome.gpus, welcome.gpu_memory_bytes});
   own_guest = new Guest(node, std::move(uplink), gpus);
   tell_of_fatal_signals();
   return *own_guest;
@@ -116,7 +123,10 @@ Guest::Guest(int node, std::unique_ptr<Uplink> uplink, const std::shared_ptr<Gpu
     : Rank({.node = node,
             .host = uplink->welcome().host,
             .accessible_gpus = accessible_gpus(),
-            .gpu_seed = lockstep::internal::Digest().add(uplink->welcome().seed).add(launchers_facts(node).rank).value(),
+            .gpu_seed = lockstep::internal::Digest()
+                            .add(uplink->welcome().seed)
+                            .add(launchers_facts(node).rank)
+                            .value(),
             .checks = uplink->welcome().checks},
            gpus),
       uplink_(std::move(uplink)) {
@@ -189,7 +199,8 @@ void Guest::raise_signal(int signal) {
   struct sigaction action{};
   ::sigaction(signal, nullptr, &action);
   if (action.sa_handler == SIG_DFL || signal == SIGSEGV || signal == SIGABRT)
-    fail({.message = fmt::format("It {}.", Ending{.signal = signal}.describe())}, /*by_signal=*/true);
+    fail({.message = fmt::format("It {}.", Ending{.signal = signal}.describe())},
+         /*by_signal=*/true);
   ::raise(signal);
 }
 

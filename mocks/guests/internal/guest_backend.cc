@@ -21,7 +21,8 @@ void note_own_gpu(internal::ProcessRecord& record, const internal::Request& requ
 }  // namespace
 
 GuestBackend::GuestBackend(Guest& guest, int key, const Identity& identity)
-    : RecordingBackend(identity.number, identity.rules, identity.rank, identity.size, identity.timeout),
+    : RecordingBackend(identity.number, identity.rules, identity.rank, identity.size,
+                       identity.timeout),
       guest_(guest),
       key_(key) {}
 
@@ -39,12 +40,14 @@ c10::intrusive_ptr<GuestBackend> GuestBackend::join(const ProcessGroupOptions& o
 
   const int key = guest.keys_used++;
   auto backend = c10::make_intrusive<GuestBackend>(
-      guest, key, Identity{0, internal::rules_of(options.backend), options.rank, options.world_size, timeout});
+      guest, key,
+      Identity{0, internal::rules_of(options.backend), options.rank, options.world_size, timeout});
   backend->world_id_ = guest.uplink().ask(message::Join{key, options});
   return backend;
 }
 
-c10::intrusive_ptr<GuestBackend> GuestBackend::part(const std::vector<int>& ranks, const Identity& identity) const {
+c10::intrusive_ptr<GuestBackend> GuestBackend::part(const std::vector<int>& ranks,
+                                                    const Identity& identity) const {
   const Uplink::Turn turn(guest_.uplink());
   const int key = guest_.keys_used++;
   guest_.uplink().ask(message::NewGroup{key, key_, ranks, identity.rank, identity.rules});
@@ -55,7 +58,8 @@ internal::RecordingBackend::Ptr GuestBackend::subgroup(const std::vector<int>& r
                                                        internal::Rules rules) {
   // The members need not have made the same groups before, so they can only agree on who they are.
   const int number = 1 + (ranks.empty() ? 0 : size_ * ranks.front() + ranks.back());
-  return part(ranks, {number, rules, rank, ranks.empty() ? size_ : static_cast<int>(ranks.size()), timeout()});
+  return part(ranks, {number, rules, rank, ranks.empty() ? size_ : static_cast<int>(ranks.size()),
+                      timeout()});
 }
 
 internal::Rank& GuestBackend::caller() {
@@ -79,15 +83,18 @@ GuestBackend::WorkPtr GuestBackend::endCoalescing() {
   return RecordingBackend::endCoalescing();
 }
 
-internal::PostedCalls GuestBackend::post(std::span<Described> calls, std::chrono::milliseconds timeout) {
+internal::PostedCalls GuestBackend::post(std::span<Described> calls,
+                                         std::chrono::milliseconds timeout) {
   for (const Described& each : calls) guest_.relay().await_values(each.call);
-  if (posted_.size() == posted_.capacity()) std::erase_if(posted_, std::mem_fn(&std::weak_ptr<internal::PostedCall>::expired));
+  if (posted_.size() == posted_.capacity())
+    std::erase_if(posted_, std::mem_fn(&std::weak_ptr<internal::PostedCall>::expired));
   internal::PostedCalls posted;
   for (auto& [call, request] : calls) {
     note_own_gpu(guest_.record, request);
     if (ignores_passes) request.summary.in_backward = false;
     if (!is_transfer(call.operation)) ++collectives_;
-    posted_.push_back(posted.emplace_back(guest_.relay().post(key_, rules(), call, request, timeout)));
+    posted_.push_back(
+        posted.emplace_back(guest_.relay().post(key_, rules(), call, request, timeout)));
   }
   return posted;
 }

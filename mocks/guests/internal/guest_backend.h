@@ -17,9 +17,11 @@ class GuestBackend final : public internal::RecordingBackend {
   };
 
   /// Waits for all ranks.
-  static c10::intrusive_ptr<GuestBackend> join(const ProcessGroupOptions& options, std::chrono::milliseconds timeout);
+  static c10::intrusive_ptr<GuestBackend> join(const ProcessGroupOptions& options,
+                                               std::chrono::milliseconds timeout);
   /// Waits for none. `ranks` are of this group, and empty means all.
-  c10::intrusive_ptr<GuestBackend> part(const std::vector<int>& ranks, const Identity& identity) const;
+  c10::intrusive_ptr<GuestBackend> part(const std::vector<int>& ranks,
+                                        const Identity& identity) const;
   Ptr subgroup(const std::vector<int>& ranks, int rank, internal::Rules rules) override;
 
   GuestBackend(Guest& guest, int key, const Identity& identity);
@@ -45,7 +47,8 @@ class GuestBackend final : public internal::RecordingBackend {
  private:
   WorkPtr start(std::span<internal::Call> calls) override;
   internal::Rank& caller() override;
-  internal::PostedCalls post(std::span<Described> calls, std::chrono::milliseconds timeout) override;
+  internal::PostedCalls post(std::span<Described> calls,
+                             std::chrono::milliseconds timeout) override;
 
   Guest& guest_;
   const int key_;

@@ -16,19 +16,25 @@ using internal::Pending, internal::Thrown, internal::Time;
 
 internal::Call call_of(const internal::CallSummary& summary, const message::Payload& payload) {
   const auto flat = [&](size_t bytes) {
-    return at::empty({static_cast<int64_t>(bytes / c10::elementSize(summary.dtype))}, summary.dtype);
+    return at::empty({static_cast<int64_t>(bytes / c10::elementSize(summary.dtype))},
+                     summary.dtype);
   };
-  internal::Call call{.operation = summary.operation, .flat = payload.flat, .factor = payload.factor, .root = summary.root};
+  internal::Call call{.operation = summary.operation,
+                      .flat = payload.flat,
+                      .factor = payload.factor,
+                      .root = summary.root};
   call.reduce_operator.op_ = payload.reduce_operator;
   for (const std::string& bytes : payload.inputs)
-    bytes.copy(static_cast<char*>(call.inputs.emplace_back(flat(bytes.size())).data_ptr()), bytes.size());
+    bytes.copy(static_cast<char*>(call.inputs.emplace_back(flat(bytes.size())).data_ptr()),
+               bytes.size());
   for (const int64_t bytes : payload.output_bytes) call.outputs.push_back(flat(bytes));
   return call;
 }
 
 }  // namespace
 
-GuestStandIn::GuestStandIn(internal::SimulatedProcess& own, Connection& to_guest, Stores& stores, Faults& faults)
+GuestStandIn::GuestStandIn(internal::SimulatedProcess& own, Connection& to_guest, Stores& stores,
+                           Faults& faults)
     : process(own), connection(&to_guest), stores_(stores), faults_(faults) {
   process.has_threads = true;
 }
@@ -63,7 +69,8 @@ void GuestStandIn::serve() {
     }
     std::string_view rest = *frame;
     apply_record_update(rest, process.record);
-    std::visit([&](const auto& message) { dispatch(message); }, internal::take<message::Message>(rest));
+    std::visit([&](const auto& message) { dispatch(message); },
+               internal::take<message::Message>(rest));
   }
 }
 
@@ -114,8 +121,10 @@ void GuestStandIn::handle(const message::Fail& message) {
 }
 
 int GuestStandIn::handle(const message::OpenStore& message) {
-  const bool is_wildcard = message.address.empty() || message.address == "0.0.0.0" || message.address == "::";
-  const int node = is_wildcard ? connection->node : world_.judge.rendezvous.resolve(message.address, connection->node);
+  const bool is_wildcard =
+      message.address.empty() || message.address == "0.0.0.0" || message.address == "::";
+  const int node = is_wildcard ? connection->node
+                               : world_.judge.rendezvous.resolve(message.address, connection->node);
   return stores_.open(std::max(node, 0), message.port, message.serves ? connection->pid : 0);
 }
 
@@ -125,7 +134,9 @@ int GuestStandIn::handle(const message::Join& message) {
   connection->verdict.reset();
   state = State::kWaiting;
   const auto timeout = lockstep::internal::check_and_get_timeout(message.options);
-  return (groups_[message.key] = join_group(process, message.options, timeout, /*joins_latest=*/true))->id();
+  return (groups_[message.key] =
+              join_group(process, message.options, timeout, /*joins_latest=*/true))
+      ->id();
 }
 
 internal::Group& GuestStandIn::group_of(int key) const {
@@ -139,14 +150,17 @@ void GuestStandIn::throw_verdict() const {
 }
 
 void GuestStandIn::handle(const message::NewGroup& message) {
-  groups_[message.key] = group_of(message.parent).subgroup(message.ranks, message.rank, message.rules);
+  groups_[message.key] =
+      group_of(message.parent).subgroup(message.ranks, message.rank, message.rules);
 }
 
 void GuestStandIn::handle(const message::Post& message) {
   if (!groups_.contains(message.key)) return;  // Its Collect gets the verdict.
-  const auto pending = std::make_shared<Pending>(Pending{message.request, call_of(message.request.summary, message.payload)});
+  const auto pending = std::make_shared<Pending>(
+      Pending{message.request, call_of(message.request.summary, message.payload)});
   pending->release = [this, outputs = pending->call.outputs](const Pending& call) mutable {
-    message::Done& done = news_.done.emplace_back(message::Done{.call = call.id, .source = call.source});
+    message::Done& done =
+        news_.done.emplace_back(message::Done{.call = call.id, .source = call.source});
     if (call.error) done.error = Thrown::from(call.error);
     for (const at::Tensor& output : std::exchange(outputs, {}))
       done.outputs.emplace_back(static_cast<const char*>(output.const_data_ptr()), output.nbytes());
@@ -175,10 +189,13 @@ message::News GuestStandIn::handle(const message::Collect& message) {
   return std::exchange(news_, {});
 }
 
-void GuestStandIn::handle(const message::ExcuseDivergence& /*message*/) { world_.judge.checks.excuse_divergence(); }
+void GuestStandIn::handle(const message::ExcuseDivergence& /*message*/) {
+  world_.judge.checks.excuse_divergence();
+}
 
 std::vector<Fault> GuestStandIn::handle(const message::TakeFaults& /*message*/) {
-  std::vector<Fault> due = faults_.take(process.record.rank(), std::max<int64_t>(process.record.step, 0));
+  std::vector<Fault> due =
+      faults_.take(process.record.rank(), std::max<int64_t>(process.record.step, 0));
   state = State::kWaiting;
   for (const Fault& fault : due) {
     if (fault.kind == Fault::Kind::kStall) current_host().sleep_for(fault.duration);

@@ -18,7 +18,8 @@ class GuestStandIn {
     kDone,
   };
 
-  GuestStandIn(internal::SimulatedProcess& process, Connection& connection, Stores& stores, Faults& faults);
+  GuestStandIn(internal::SimulatedProcess& process, Connection& connection, Stores& stores,
+               Faults& faults);
 
   /// On the thread of its process. Handles messages until the guest has ended.
   void serve();

@@ -20,13 +20,17 @@ namespace {
 using lockstep::internal::Ending;
 using State = GuestStandIn::State;
 
-std::filesystem::path ledger_path(const CommandOptions& options) { return options.scratch / "gpu_memory"; }
+std::filesystem::path ledger_path(const CommandOptions& options) {
+  return options.scratch / "gpu_memory";
+}
 
 /// "node0=0 node1=1", with further names of a node after its own.
 std::string host_table(const Cluster& cluster, const Launch& launch) {
   std::vector<std::string> entries;
-  for (const Node& node : cluster.nodes) entries.push_back(fmt::format("{}={}", node.name, entries.size()));
-  for (const auto& [name, node] : launch.host_aliases) entries.push_back(fmt::format("{}={}", name, node));
+  for (const Node& node : cluster.nodes)
+    entries.push_back(fmt::format("{}={}", node.name, entries.size()));
+  for (const auto& [name, node] : launch.host_aliases)
+    entries.push_back(fmt::format("{}={}", name, node));
   return fmt::format("{}", fmt::join(entries, " "));
 }
 
@@ -44,7 +48,8 @@ Guests::Guests(const Cluster& cluster, const Launch& launch, const CommandOption
     variables[kTorchVariable] = TORCH_VERSION;
     variables[kHostsVariable] = hosts;
     variables[kNodeVariable] = std::to_string(process.node);
-    variables[kGpusVariable] = fmt::format("{}", fmt::join(process.accessible_gpus.value_or(all), ","));
+    variables[kGpusVariable] =
+        fmt::format("{}", fmt::join(process.accessible_gpus.value_or(all), ","));
     variables[kSeedVariable] = std::to_string(options.seed);
     variables[kFaultsVariable] = options.faults->empty() ? "" : "1";
     started_.emplace_back(lockstep::internal::Command{options.command, variables},
@@ -75,15 +80,18 @@ void Guests::admit(Door::Arrival arrival) {
   std::set<int> taken;
   for (const Connection& each : connections) taken.insert(each.account);
   Connection& connection = connections.emplace_back(arrival);
-  for (connection.account = static_cast<int>(cluster_.nodes.size()); taken.contains(connection.account);)
+  for (connection.account = static_cast<int>(cluster_.nodes.size());
+       taken.contains(connection.account);)
     ++connection.account;
   const std::optional<std::string> hello = connection.channel.receive();
   connection.node = hello ? internal::unpack<message::Hello>(*hello).node : -1;
-  if (connection.node < 0 || connection.node >= std::ssize(cluster_.nodes) || connection.account >= Ledger::kAccounts)
+  if (connection.node < 0 || connection.node >= std::ssize(cluster_.nodes) ||
+      connection.account >= Ledger::kAccounts)
     return connections.pop_back();
   const Node& node = cluster_.nodes[connection.node];
-  connection.channel.send(internal::pack(message::Welcome{node.name, node.gpus, cluster_.gpu_memory_bytes, options_.seed,
-                                                          options_.checks, ledger_path(options_), connection.account}));
+  connection.channel.send(internal::pack(
+      message::Welcome{node.name, node.gpus, cluster_.gpu_memory_bytes, options_.seed,
+                       options_.checks, ledger_path(options_), connection.account}));
 }
 
 void Guests::forget_the_gone() {
@@ -96,18 +104,21 @@ void Guests::forget_the_gone() {
   });
 }
 
-bool Guests::listen(std::chrono::milliseconds longest, const std::function<void(Connection&)>& adopt) {
+bool Guests::listen(std::chrono::milliseconds longest,
+                    const std::function<void(Connection&)>& adopt) {
   std::vector<pollfd> watched;
   for (Connection& connection : connections) {
     if (connection.told_at && Clock::now() >= *connection.told_at) {
       connection.answer({.error = internal::Thrown{.message = connection.verdict.value_or("")}});
       connection.told_at.reset();
     }
-    const State state = connection.stand_in != nullptr ? connection.stand_in->state : State::kListening;
+    const State state =
+        connection.stand_in != nullptr ? connection.stand_in->state : State::kListening;
     const bool may_speak = !connection.has_ended && !connection.told_at &&
                            (state == State::kListening || state == State::kCollecting);
     // Polling for no event still shows a death.
-    watched.push_back({.fd = connection.channel.descriptor(), .events = static_cast<short>(may_speak ? POLLIN : 0)});
+    watched.push_back({.fd = connection.channel.descriptor(),
+                       .events = static_cast<short>(may_speak ? POLLIN : 0)});
   }
   watched.push_back({.fd = door_.descriptor(), .events = POLLIN});
   ::poll(watched.data(), watched.size(), static_cast<int>(longest.count()));
@@ -118,7 +129,8 @@ bool Guests::listen(std::chrono::milliseconds longest, const std::function<void(
     const pollfd& polled = *entry++;
     if (polled.revents == 0) continue;
     GuestStandIn* stand_in = connection.stand_in;
-    const bool died_waiting = (polled.revents & POLLHUP) != 0 && stand_in != nullptr && stand_in->state == State::kCollecting;
+    const bool died_waiting = (polled.revents & POLLHUP) != 0 && stand_in != nullptr &&
+                              stand_in->state == State::kCollecting;
     if (polled.events != 0 && !died_waiting) {
       stand_in != nullptr ? stand_in->wake() : adopt(connection);
       has_news = true;

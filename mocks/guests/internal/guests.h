@@ -7,8 +7,8 @@
 #include "lockstep/job_files/launch.h"
 #include "lockstep/mocks/guests/internal/connection.h"
 #include "lockstep/mocks/guests/internal/ledger.h"
-#include "lockstep/mocks/guests/internal/stores.h"
 #include "lockstep/mocks/guests/internal/run_command.h"
+#include "lockstep/mocks/guests/internal/stores.h"
 
 namespace lockstep::test::guests {
 
@@ -21,8 +21,8 @@ class Guests {
   Guests& operator=(const Guests&) = delete;
   ~Guests();
 
-  /// Waits a moment for the guests. Tells the stand-ins of those that have spoken or died, and calls
-  /// `adopt` for one that has no stand-in. Returns whether any had.
+  /// Waits a moment for the guests. Tells the stand-ins of those that have spoken or died, and
+  /// calls `adopt` for one that has no stand-in. Returns whether any had.
   bool listen(std::chrono::milliseconds longest, const std::function<void(Connection&)>& adopt);
 
   /// Nothing while the command runs. Otherwise how the first of its processes failed, if one did.

@@ -18,7 +18,8 @@ struct Interpreter {
   size_t (*write_place)(char* text, size_t room);
   /// Whether no thread can get on unless one of the `waiting` ones does. Those that are `known`
   /// have started collectives before.
-  bool (*others_are_idle)(const uint64_t* waiting, size_t count, const uint64_t* known, size_t known_count);
+  bool (*others_are_idle)(const uint64_t* waiting, size_t count, const uint64_t* known,
+                          size_t known_count);
 };
 
 /// Null in a compiled program, and once the interpreter is shutting down.

@@ -19,10 +19,12 @@ constexpr size_t kLedgerBytes = sizeof(int64_t) * Ledger::kAccounts * kMaxGpusPe
 }  // namespace
 
 Ledger::Ledger(const std::filesystem::path& path) {
-  const lockstep::internal::Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
-  void* memory = file.get() < 0 || ::ftruncate(file.get(), kLedgerBytes) != 0
-                     ? MAP_FAILED
-                     : ::mmap(nullptr, kLedgerBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  const lockstep::internal::Descriptor file(
+      ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  void* memory =
+      file.get() < 0 || ::ftruncate(file.get(), kLedgerBytes) != 0
+          ? MAP_FAILED
+          : ::mmap(nullptr, kLedgerBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (memory == MAP_FAILED)
     throw IoError(fmt::format("Cannot map {}: {}.", path.string(), std::strerror(errno)));
   counters_ = {static_cast<std::atomic<int64_t>*>(memory),
@@ -34,7 +36,8 @@ Ledger::Counters Ledger::account(int number) const {
 }
 
 void Ledger::close(int guest, int node) const {
-  for (int gpu = 0; gpu < kMaxGpusPerNode; ++gpu) account(node)[gpu] -= account(guest)[gpu].exchange(0);
+  for (int gpu = 0; gpu < kMaxGpusPerNode; ++gpu)
+    account(node)[gpu] -= account(guest)[gpu].exchange(0);
 }
 
 void Ledger::detach() const {

@@ -79,8 +79,9 @@ struct TakeFaults { using Reply = std::vector<Fault>; };
 struct TakeReport { using Reply = std::pair<std::string, std::string>; };
 // clang-format on
 
-using Message = std::variant<Publish, Finish, Fail, Watch, OpenStore, Join, NewGroup, Leave, Post,
-                             Collect, internal::Observation, ExcuseDivergence, TakeFaults, TakeReport>;
+using Message =
+    std::variant<Publish, Finish, Fail, Watch, OpenStore, Join, NewGroup, Leave, Post, Collect,
+                 internal::Observation, ExcuseDivergence, TakeFaults, TakeReport>;
 
 using internal::message::Answer;
 

@@ -30,9 +30,12 @@ std::string read_entry(pid_t pid, const char* name) {
 bool Descendant::is_bystander() const {
   const std::string command = read_entry(pid, "cmdline");
   const auto is_part = [&](const char* part) { return command.find(part) != std::string::npos; };
-  const bool serves = std::ranges::any_of(
-      std::array{"multiprocessing.resource_tracker", "multiprocessing.forkserver", "torch_shm_manager"}, is_part);
-  return (serves && !is_fork) || read_entry(pid, "comm") == "tee\n" || read_entry(pid, "wchan") == "do_wait";
+  const bool serves =
+      std::ranges::any_of(std::array{"multiprocessing.resource_tracker",
+                                     "multiprocessing.forkserver", "torch_shm_manager"},
+                          is_part);
+  return (serves && !is_fork) || read_entry(pid, "comm") == "tee\n" ||
+         read_entry(pid, "wchan") == "do_wait";
 }
 
 std::vector<Descendant> descendants() {
@@ -49,7 +52,8 @@ std::vector<Descendant> descendants() {
     unsigned flags = 0;
     fields >> state >> parent >> skipped >> skipped >> skipped >> skipped >> flags;
     if (state == 'Z' || state == 'X') continue;
-    by_parent.emplace(parent, Descendant{*pid, parent, state == 'R' || state == 'D', (flags & kForkedWithoutExec) != 0});
+    by_parent.emplace(parent, Descendant{*pid, parent, state == 'R' || state == 'D',
+                                         (flags & kForkedWithoutExec) != 0});
   }
   std::vector<Descendant> found{{.pid = ::getpid()}};
   for (size_t i = 0; i < found.size(); ++i) {

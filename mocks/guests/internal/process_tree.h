@@ -19,7 +19,8 @@ struct Descendant {
 /// Parents come before their children. Those that have ended are left out.
 std::vector<Descendant> descendants();
 
-/// Kills them, and waits until they are gone. `spared` were there before, as a shell's pipes may be.
+/// Kills them, and waits until they are gone. `spared` were there before, as a shell's pipes may
+/// be.
 void end_descendants(const std::vector<Descendant>& spared = {});
 
 }  // namespace lockstep::test::guests

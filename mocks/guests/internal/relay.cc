@@ -14,7 +14,8 @@ namespace {
 
 using internal::Call, internal::Operation;
 
-/// Neither autograd nor a mode that the program has entered is to see the copies that are made here.
+/// Neither autograd nor a mode that the program has entered is to see the copies that are made
+/// here.
 struct Unseen {
   c10::impl::ExcludeDispatchKeyGuard no_modes{c10::python_ks};
   at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -22,7 +23,9 @@ struct Unseen {
 };
 
 /// An interpreter has no object for it, and so need not be locked to free it.
-at::Tensor plain(const at::Tensor& tensor) { return gpu_internal::tensor_over(tensor.storage(), tensor); }
+at::Tensor plain(const at::Tensor& tensor) {
+  return gpu_internal::tensor_over(tensor.storage(), tensor);
+}
 
 std::string values_of(const at::Tensor& tensor) {
   const Unseen unseen;
@@ -97,9 +100,12 @@ std::shared_ptr<internal::PostedCall> Relay::post(int key, internal::Rules rules
                                                   std::chrono::milliseconds timeout) {
   const bool is_root = call.root == request.rank;
   const bool gives = call.operation != Operation::kBroadcast || is_root;
-  const bool gets = call.operation == Operation::kReduce ? is_root : call.operation != Operation::kBroadcast || !is_root;
+  const bool gets = call.operation == Operation::kReduce
+                        ? is_root
+                        : call.operation != Operation::kBroadcast || !is_root;
   auto posted = std::make_shared<RelayedCall>(*this, request, rules);
-  message::Payload payload{.flat = call.flat, .reduce_operator = call.reduce_operator, .factor = call.factor};
+  message::Payload payload{
+      .flat = call.flat, .reduce_operator = call.reduce_operator, .factor = call.factor};
   for (const at::Tensor& input : call.inputs) {
     if (gives) payload.inputs.push_back(values_of(input));
   }
@@ -138,7 +144,8 @@ bool Relay::whole_process_waits() const {
   }
   const Interpreter* own = interpreter;
   const std::vector known(posters_.begin(), posters_.end());
-  return own == nullptr || own->others_are_idle(waiting.data(), waiting.size(), known.data(), known.size());
+  return own == nullptr ||
+         own->others_are_idle(waiting.data(), waiting.size(), known.data(), known.size());
 }
 
 void Relay::collect(const message::Collect& question) {
@@ -150,7 +157,8 @@ void Relay::collect(const message::Collect& question) {
     throw;
   }
   for (const int64_t number : news.connected) {
-    if (const auto found = under_way_.find(number); found != under_way_.end()) found->second->connected = true;
+    if (const auto found = under_way_.find(number); found != under_way_.end())
+      found->second->connected = true;
   }
   for (message::Done& done : news.done) {
     const auto entry = under_way_.extract(done.call);

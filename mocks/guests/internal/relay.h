@@ -20,8 +20,10 @@ class Relay {
   /// on the CPU. It needs a turn.
   void await_values(const internal::Call& call);
   /// `key` names the group. It needs a turn.
-  std::shared_ptr<internal::PostedCall> post(int key, internal::Rules rules, const internal::Call& call,
-                                             const internal::Request& request, std::chrono::milliseconds timeout);
+  std::shared_ptr<internal::PostedCall> post(int key, internal::Rules rules,
+                                             const internal::Call& call,
+                                             const internal::Request& request,
+                                             std::chrono::milliseconds timeout);
   /// For when the process is ending, and LibTorch may be gone in part.
   void drop_outputs() { drops_outputs_ = true; }
 

@@ -8,7 +8,8 @@
 namespace lockstep::test::guests {
 namespace {
 
-/// How long the launcher of a job that has crashed gets to end the other ranks, before they are told.
+/// How long the launcher of a job that has crashed gets to end the other ranks, before they are
+/// told.
 constexpr std::chrono::seconds kLaunchersTurn(3);
 
 struct AttemptResult {
@@ -27,8 +28,9 @@ void set_verdict(Report& report, Outcome outcome, const std::string& message) {
 void excuse(AttemptResult& attempt) {
   Report& report = attempt.report;
   if (!attempt.had_members) {
-    report.findings.push_back({.code = "process_failed",
-                               .message = "The command succeeded, but one of its processes did not. " + report.message});
+    report.findings.push_back(
+        {.code = "process_failed",
+         .message = "The command succeeded, but one of its processes did not. " + report.message});
   }
   set_verdict(report, Outcome::kCompleted, "completed: the command ended normally");
 }
@@ -40,7 +42,9 @@ Report combine(std::vector<AttemptResult> attempts, const lockstep::internal::En
   for (AttemptResult& attempt : attempts) {
     if (attempt.failed() && attempt.is_excusable && !ending.failed()) excuse(attempt);
     const bool follows_failure = whole && whole->outcome != Outcome::kCompleted;
-    const bool has_news = attempt.had_members || (!follows_failure && (attempt.failed() || !whole || whole->ranks.empty()));
+    const bool has_news =
+        attempt.had_members ||
+        (!follows_failure && (attempt.failed() || !whole || whole->ranks.empty()));
     if (!whole) {
       whole = std::move(attempt.report);
     } else if (has_news) {
@@ -51,13 +55,15 @@ Report combine(std::vector<AttemptResult> attempts, const lockstep::internal::En
       whole->restarts = restarts;
     } else {
       for (const Finding& finding : attempt.report.findings) {
-        if (std::ranges::count(whole->findings, finding.message, &Finding::message) == 0) whole->findings.push_back(finding);
+        if (std::ranges::count(whole->findings, finding.message, &Finding::message) == 0)
+          whole->findings.push_back(finding);
       }
     }
   }
   Report report = std::move(whole).value_or(Report());
   if (report.outcome == Outcome::kCompleted && ending.failed())
-    set_verdict(report, Outcome::kCrashed, fmt::format("crashed: the command {}.", ending.describe()));
+    set_verdict(report, Outcome::kCrashed,
+                fmt::format("crashed: the command {}.", ending.describe()));
   report.trace_digest.clear();  // The machine made the schedule.
   return report;
 }
@@ -75,7 +81,8 @@ void let_go(const WatchedAttempt& attempt, const Report& report) {
 
 }  // namespace
 
-CommandResult run_command(const Cluster& cluster, const Launch& launch, const CommandOptions& options) {
+CommandResult run_command(const Cluster& cluster, const Launch& launch,
+                          const CommandOptions& options) {
   Guests guests(cluster, launch, options);
   Launch without_processes = launch;
   without_processes.processes.clear();
@@ -83,9 +90,12 @@ CommandResult run_command(const Cluster& cluster, const Launch& launch, const Co
   for (bool has_failed = false;;) {
     options.faults->next_attempt();
     WatchedAttempt attempt(guests, *options.faults, has_failed && !options.keep_going);
-    const Report report = internal::simulate_with(
-        &attempt, cluster, without_processes, [&] { attempt.stand_in(); },
-        {.seed = options.seed, .watchdog = std::chrono::years(1), .checks = options.checks, .timeline = options.timeline});
+    const Report report =
+        internal::simulate_with(&attempt, cluster, without_processes, [&] { attempt.stand_in(); },
+                                {.seed = options.seed,
+                                 .watchdog = std::chrono::years(1),
+                                 .checks = options.checks,
+                                 .timeline = options.timeline});
     attempts.push_back({report, attempt.had_members, attempt.is_excusable});
     has_failed = attempts.back().failed() && !attempt.is_excusable;
 

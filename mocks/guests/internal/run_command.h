@@ -1,7 +1,8 @@
 // Runs an unmodified command on a virtual cluster, for `lockstep simulate`.
 //
-// The command starts its ranks as it likes. Each process that uses a GPU or a process group connects
-// to this one, where a simulation follows its calls, does their arithmetic and gives the verdict.
+// The command starts its ranks as it likes. Each process that uses a GPU or a process group
+// connects to this one, where a simulation follows its calls, does their arithmetic and gives the
+// verdict.
 #pragma once
 
 #include <filesystem>
@@ -34,6 +35,7 @@ struct CommandResult {
 
 /// Starts the command once for each process of `launch`. Every descendant of this process is killed
 /// before it returns, so call it in a process of its own. Throws IoError.
-CommandResult run_command(const Cluster& cluster, const Launch& launch, const CommandOptions& options);
+CommandResult run_command(const Cluster& cluster, const Launch& launch,
+                          const CommandOptions& options);
 
 }  // namespace lockstep::test::guests

@@ -17,7 +17,8 @@ class Stores {
     // The program asked for any port, and has passed on the one that it got.
     if (port != 0 && stores_.contains({kAnyNode, port})) return port;
     Served& served = stores_[{node, port}];
-    if (!served.store) served.store = lockstep::internal::serve_on_loopback(std::chrono::minutes(1));
+    if (!served.store)
+      served.store = lockstep::internal::serve_on_loopback(std::chrono::minutes(1));
     if (served.server == 0) served.server = server;
     const int real = served.store->getPort();
     if (port == 0) stores_[{kAnyNode, real}] = stores_.extract({node, port}).mapped();

@@ -26,7 +26,8 @@ Uplink::Turn::~Turn() {
 }
 
 Uplink::Uplink(int node)
-    : channel_(Door::knock(lockstep::internal::current_variable(kSupervisorVariable).value_or(""))) {
+    : channel_(
+          Door::knock(lockstep::internal::current_variable(kSupervisorVariable).value_or(""))) {
   channel_.send(pack(message::Hello{node}));
   welcome_ = unpack<message::Welcome>(receive());
 }

@@ -66,7 +66,8 @@ bool WatchedAttempt::has_stopped(World& world) {
     troubled_since_.reset();
   } else {
     if (!troubled_since_) troubled_since_ = now;
-    const bool all_are_in = !census.in_rendezvous && std::ranges::any_of(stand_ins_, &GuestStandIn::is_member);
+    const bool all_are_in =
+        !census.in_rendezvous && std::ranges::any_of(stand_ins_, &GuestStandIn::is_member);
     if (!members_run && (all_are_in || census.reporting || !more_may_come())) return true;
     if (now < *troubled_since_ + kGrace) return false;
     if (has_failed || !members_run) return true;
@@ -81,10 +82,12 @@ bool WatchedAttempt::has_stopped(World& world) {
   if (census.running) return false;
   const auto silence = now - last_heard_;
   if (census.in_rendezvous)
-    return silence > kLongestRendezvous || (silence > kBetweenStarts && !census.leaving && !more_may_come());
+    return silence > kLongestRendezvous ||
+           (silence > kBetweenStarts && !census.leaving && !more_may_come());
   if (census.waiting) return !census.leaving || silence > kGrace;
   if (ending) return !census.leaving;
-  return has_idled = after_failure_ && !std::ranges::any_of(stand_ins_, &GuestStandIn::is_member) && has_long_been_idle();
+  return has_idled = after_failure_ && !std::ranges::any_of(stand_ins_, &GuestStandIn::is_member) &&
+                     has_long_been_idle();
 }
 
 bool WatchedAttempt::more_may_come() const {
@@ -92,13 +95,15 @@ bool WatchedAttempt::more_may_come() const {
   std::set<pid_t> watching;
   for (const Connection& connection : guests_.connections) {
     const GuestStandIn* stand_in = connection.stand_in;
-    if (connection.has_ended || connection.verdict || (stand_in != nullptr && (stand_in->is_member || stand_in->suspicion)))
+    if (connection.has_ended || connection.verdict ||
+        (stand_in != nullptr && (stand_in->is_member || stand_in->suspicion)))
       accounted_for.insert(connection.pid);
     if (connection.watching) watching.insert(connection.pid);
   }
   return std::ranges::any_of(descendants(), [&](const Descendant& each) {
     if (each.is_fork && accounted_for.contains(each.parent)) accounted_for.insert(each.pid);
-    return !accounted_for.contains(each.pid) && !watching.contains(each.pid) && !each.is_bystander();
+    return !accounted_for.contains(each.pid) && !watching.contains(each.pid) &&
+           !each.is_bystander();
   });
 }
 
@@ -115,7 +120,8 @@ void WatchedAttempt::conclude(World& world) {
     if (each.connection == nullptr) continue;
     each.connection->stand_in = nullptr;
     if (each.is_member) members.push_back(each.connection);
-    if (each.state == Activity::kCollecting || each.state == Activity::kWaiting) waiting.push_back(each.connection);
+    if (each.state == Activity::kCollecting || each.state == Activity::kWaiting)
+      waiting.push_back(each.connection);
     if (each.state == Activity::kFailed) failed.push_back(each.connection);
     if (each.state == Activity::kReporting) reporting.push_back(each.connection);
   }
@@ -142,8 +148,10 @@ void WatchedAttempt::choose_ranks() {
     ProcessRecord& record = each.process.record;
     if (each.suspicion) record.failure = each.suspicion;
     const bool is_idle = each.state != Activity::kCollecting && each.state != Activity::kWaiting;
-    record.finished = !record.failure && (record.finished || (is_idle && (each.has_left || !each.is_member)));
-    const bool is_rank = each.is_member || each.suspicion || (!had_members && !record.gpus_touched.empty());
+    record.finished =
+        !record.failure && (record.finished || (is_idle && (each.has_left || !each.is_member)));
+    const bool is_rank =
+        each.is_member || each.suspicion || (!had_members && !record.gpus_touched.empty());
     if (is_rank && (ranks_seen.insert(record.rank()).second || !record.finished)) continue;
     each.process.spawning.stands_aside = true;
     record.job.reset();
@@ -157,20 +165,22 @@ void WatchedAttempt::choose_culprit(World& world) const {
   for (const GuestStandIn& each : stand_ins_) {
     const ProcessRecord& record = each.process.record;
     if (!record.failure || record.lost_partner_in) continue;
-    if (culprit == nullptr || std::pair(record.step, record.rank()) < std::pair(culprit->step, culprit->rank()))
+    if (culprit == nullptr ||
+        std::pair(record.step, record.rank()) < std::pair(culprit->step, culprit->rank()))
       culprit = &record;
   }
   world.judge.withdraw_blame();
   if (culprit != nullptr) world.judge.blame(*culprit);
 }
 
-// A rank may spread its model over GPUs on which it starts no collective. So one is foreign to it only
-// if another rank owns it, or if it is the first, where tensors land by mistake.
+// A rank may spread its model over GPUs on which it starts no collective. So one is foreign to it
+// only if another rank owns it, or if it is the first, where tensors land by mistake.
 void WatchedAttempt::share_out_gpus() const {
   std::set<std::pair<int, int>> owned;
   for (const GuestStandIn& each : stand_ins_) {
     ProcessRecord& record = each.process.record;
-    if (record.own_gpus.empty() && record.last_collective_gpu) record.own_gpus = {*record.last_collective_gpu};
+    if (record.own_gpus.empty() && record.last_collective_gpu)
+      record.own_gpus = {*record.last_collective_gpu};
     for (const int gpu : record.own_gpus) owned.emplace(record.node, gpu);
   }
   for (const GuestStandIn& each : stand_ins_) {

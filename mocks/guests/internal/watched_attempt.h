@@ -1,4 +1,5 @@
-// One attempt of a command's job: takes in guests as they speak, and decides when they have stopped.
+// One attempt of a command's job: takes in guests as they speak, and decides when they have
+// stopped.
 //
 // It goes by what they wait for, and not by the clock. So a rank that computes or sleeps for hours
 // is never taken for a hang. The clock only bounds how long a failure waits for the other ranks.

@@ -24,7 +24,9 @@ class Checks {
 
   /// For a job whose replicas are meant to drift apart between its own synchronizations.
   void excuse_divergence() { excused_ = true; }
-  std::optional<std::string> divergence() const { return excused_ ? std::nullopt : replicas_.divergence(); }
+  std::optional<std::string> divergence() const {
+    return excused_ ? std::nullopt : replicas_.divergence();
+  }
 
   std::vector<Finding> findings() const {
     std::vector<Finding> all = samples_.findings();

@@ -26,7 +26,7 @@ struct ParameterLayout {
   Source source = Source::kTrainer;
   std::vector<ParameterFacts> parameters;
   int smallest_subgroup = 0;  ///< How many ranks that has, or 0 if the rank is in none.
-  std::string place;  ///< Of the optimizer's step, where that is known.
+  std::string place;          ///< Of the optimizer's step, where that is known.
 
   bool operator==(const ParameterLayout&) const = default;
 };

@@ -172,8 +172,9 @@ void Probe::check_noted_step(int64_t step, const torch::nn::Module& module, cons
   check_step(step, module, parameters, told.compared(), key, {.loss = notes.loss});
 }
 
-void Probe::on_unnoted_step(int64_t step, const Parameters& parameters, std::span<const uint64_t> origins,
-                            const Replicas& optimizer, const std::string& place) {
+void Probe::on_unnoted_step(int64_t step, const Parameters& parameters,
+                            std::span<const uint64_t> origins, const Replicas& optimizer,
+                            const std::string& place) {
   const at::DisableRecordFunctionGuard unwatched;
   const uint64_t key = mix(optimizer.group, parameters.size());
   const auto [entry, is_new] = models_.try_emplace(key);

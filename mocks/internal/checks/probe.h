@@ -55,8 +55,9 @@ class Probe {
 
   /// For a program that notes nothing. `optimizer` is the same number on ranks that step together.
   /// `origins` has, for each parameter, a number that its replicas share, or 0 if that is unknown.
-  void on_unnoted_step(int64_t step, const Parameters& parameters, std::span<const uint64_t> origins,
-                       const Replicas& optimizer, const std::string& place);
+  void on_unnoted_step(int64_t step, const Parameters& parameters,
+                       std::span<const uint64_t> origins, const Replicas& optimizer,
+                       const std::string& place);
 
   /// Reports what is still open, as the process ends or fails.
   void flush();

@@ -158,7 +158,8 @@ std::string ReplicaCheck::describe(const Round& round, const Copies& copies, int
             "by itself, or has other optimizer settings.";
   const bool is_guess = layout.source == ParameterLayout::Source::kInferred;
   return fmt::format("{} differs between ranks after optimizer step {}{}\n{}{}{}",
-                     layout.parameters[first.parameter].name, step, layout.place.empty() ? "" : " at " + layout.place, table_of_values(by_value),
+                     layout.parameters[first.parameter].name, step,
+                     layout.place.empty() ? "" : " at " + layout.place, table_of_values(by_value),
                      cause,
                      is_guess ? " If it is meant to differ, name it in StepNotes::slices." : "");
 }

@@ -78,7 +78,8 @@ std::shared_ptr<const Rendezvous::Meeting> Rendezvous::join(const Arrival& arriv
     }
     ports_opened_.emplace(process.node, options.main_port);
   }
-  const int before = arrival.joins_latest ? 0 : groups_joined_[{&process, node, options.main_port}]++;
+  const int before =
+      arrival.joins_latest ? 0 : groups_joined_[{&process, node, options.main_port}]++;
   std::shared_ptr<Meeting>& latest = meetings_[{node, options.main_port, before}];
   if (arrival.joins_latest && latest && latest->group) latest.reset();
   // The port is free again once its rank 0 has ended. As on the real host, the ranks of a later

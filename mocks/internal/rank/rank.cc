@@ -82,7 +82,8 @@ void Rank::note_first_touch(int gpu) {
   if (record.killed) return;
   std::string cause = activity.empty() ? "with a tensor" : fmt::format("during {}", activity);
   std::string site = describe_site(current_label().site);
-  if (const auto place = gpu_internal::interpreters_place.load(); place && activity.empty()) site = place();
+  if (const auto place = gpu_internal::interpreters_place.load(); place && activity.empty())
+    site = place();
   if (!site.empty()) cause += " at " + site;
   if (record.step >= 0) cause += fmt::format(" in step {}", record.step);
   record.gpus_touched.emplace(gpu, std::move(cause));

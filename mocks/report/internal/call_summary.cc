@@ -22,8 +22,10 @@ namespace {
 // Backends move only elements. So a scalar may meet a tensor of one, and a flat tensor any other of
 // its size, but [2,3] against [3,2] is a mistake.
 bool shapes_fit(c10::DimVector one, c10::DimVector other) {
-  for (c10::DimVector* shape : {&one, &other}) shape->erase(std::remove(shape->begin(), shape->end(), 1), shape->end());
-  return one == other || (std::min(one.size(), other.size()) == 1 && c10::multiply_integers(one) == c10::multiply_integers(other));
+  for (c10::DimVector* shape : {&one, &other})
+    shape->erase(std::remove(shape->begin(), shape->end(), 1), shape->end());
+  return one == other || (std::min(one.size(), other.size()) == 1 &&
+                          c10::multiply_integers(one) == c10::multiply_integers(other));
 }
 
 }  // namespace

@@ -93,8 +93,9 @@ void continue_from(Report earlier, Report& report) {
   std::ranges::move(report.attempts, std::back_inserter(earlier.attempts));
   report.attempts = std::move(earlier.attempts);
   report.virtual_seconds += earlier.virtual_seconds;
-  report.trace_digest =
-      fmt::format("{:016x}", lockstep::internal::Digest().add(earlier.trace_digest).add(report.trace_digest).value());
+  report.trace_digest = fmt::format(
+      "{:016x}",
+      lockstep::internal::Digest().add(earlier.trace_digest).add(report.trace_digest).value());
   report.commands.insert(report.commands.begin(), earlier.commands.begin(), earlier.commands.end());
   for (const Finding& finding : earlier.findings) {
     if (std::ranges::find(report.findings, finding.code, &Finding::code) == report.findings.end()) {

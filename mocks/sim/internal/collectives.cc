@@ -97,8 +97,8 @@ std::shared_ptr<Group> join_group(SimulatedProcess& process, const ProcessGroupO
                                   std::chrono::milliseconds timeout, bool joins_latest) {
   if (!process.check_alive()) return nullptr;
   World& world = process.world();
-  const auto meeting =
-      world.judge.rendezvous.join({&process.record, options, std::ssize(process.spawning.history), joins_latest});
+  const auto meeting = world.judge.rendezvous.join(
+      {&process.record, options, std::ssize(process.spawning.history), joins_latest});
   if (!meeting->group) {
     world.scheduler.block(world.scheduler.now() + timeout);
     return meeting->group;

@@ -130,7 +130,12 @@ def before_distributed() -> None:
         )
         c10d.Backend.options = property(lambda self: _NcclOptions())
         c10d.Backend._is_initialized = lambda self: True
-        for name in ("_group_start", "_group_end", "_set_default_timeout", "_add_ephemeral_timeout"):
+        for name in (
+            "_group_start",
+            "_group_end",
+            "_set_default_timeout",
+            "_add_ephemeral_timeout",
+        ):
             setattr(c10d.Backend, name, lambda self, *arguments: None)
         _serve_stores_in_the_supervisor()
         return result

@@ -126,5 +126,7 @@ def serve(session: pytest.Session, descriptor: str) -> NoReturn:
             name, marker = connection.recv()
         except EOFError:
             os._exit(0)  # Reports and caches are the parent's to write.
-        missing = f"{name} was not collected on virtual GPUs. Run it with --lockstep-gpus to see why."
+        missing = (
+            f"{name} was not collected on virtual GPUs. Run it with --lockstep-gpus to see why."
+        )
         connection.send(_run(items[name], marker) if name in items else missing)

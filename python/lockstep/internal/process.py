@@ -76,7 +76,10 @@ def fail(error: BaseException) -> None:
 
 def seed_generator() -> None:
     """So that a run repeats. Ranks differ, as those of a real job do until it seeds them."""
-    who = [os.environ.get(name) for name in ("LOCKSTEP_GUEST_SEED", "LOCKSTEP_NODE", "RANK", "LOCAL_RANK")]
+    who = [
+        os.environ.get(name)
+        for name in ("LOCKSTEP_GUEST_SEED", "LOCKSTEP_NODE", "RANK", "LOCAL_RANK")
+    ]
     who += [os.environ.get(name) for name in ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK")]
     who.append(multiprocessing.process.current_process().name)
     sys.modules["torch._C"].default_generator.manual_seed(zlib.crc32(repr(who).encode()))
