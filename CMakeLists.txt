@@ -35,12 +35,14 @@ endmacro()
 include(tools/build/targets.cmake)
 set(in_units UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
-# Whatever is neither the framework nor the command is the harness.
+# Whatever is neither the framework, the command nor the library that it loads is the harness.
 set(layers "")
 foreach(path IN LISTS lockstep_library_paths)
   string(REGEX MATCH "^[^/]+" layer ${path})
   list(APPEND layers ${layer})
-  if(NOT layer MATCHES "^(framework|tools)$")
+  if(path MATCHES "^(python/|mocks/guests/compiled_program)")
+    set(layer guest)
+  elseif(NOT layer MATCHES "^(framework|tools)$")
     set(layer harness)
   endif()
   list(APPEND lockstep_${layer}_sources ${${path}_sources})
@@ -77,7 +79,7 @@ target_include_directories(lockstep_framework
   PRIVATE framework/host/internal/gloo_declarations)
 target_include_directories(lockstep_framework SYSTEM
   PUBLIC "$<BUILD_INTERFACE:${TORCH_INCLUDE_DIRS};${LOCKSTEP_FMT_INCLUDE_DIR}>")
-target_link_libraries(lockstep_framework PUBLIC torch_cpu c10 Threads::Threads)
+target_link_libraries(lockstep_framework PUBLIC torch_cpu c10 Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(lockstep_framework
   PRIVATE <fmt/ranges.h> <torch/torch.h> <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
 
@@ -120,6 +122,7 @@ if(LOCKSTEP_HARNESS)
     target_link_libraries(lockstep PRIVATE lockstep_commands CLI11::CLI11)
     target_link_options(lockstep PRIVATE LINKER:--as-needed)
     install(TARGETS lockstep)
+    include(tools/build/simulate.cmake)
     install(DIRECTORY scenarios/library/ DESTINATION share/lockstep/scenarios)
   endif()
 endif()
@@ -138,6 +141,6 @@ write_basic_package_version_file(LockstepConfigVersion.cmake COMPATIBILITY AnyNe
 install(EXPORT Lockstep NAMESPACE Lockstep:: FILE LockstepTargets.cmake DESTINATION ${package})
 install(FILES "${PROJECT_BINARY_DIR}/LockstepConfig.cmake"
               "${PROJECT_BINARY_DIR}/LockstepConfigVersion.cmake" DESTINATION ${package})
-list(REMOVE_ITEM layers tools)
+list(REMOVE_ITEM layers python tools)
 install(DIRECTORY ${layers} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep
   FILES_MATCHING PATTERN "*.h" REGEX "/(library|reference|samples|testdata)$" EXCLUDE)

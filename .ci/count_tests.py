@@ -1,4 +1,4 @@
-"""Counts the test cases of a `bazel test` run, from its build event file.
+"""Counts the test cases of a `bazel test` run, from its build event file, and those of pytest.
 
 Each further argument is the verdict of one more check: passed, failed or skipped.
 """
@@ -23,7 +23,7 @@ def count_cases(report: Path) -> Counter[str]:
     return counts
 
 
-def main(events: Path, verdicts: list[str]) -> int:
+def main(events: Path, of_pytest: Path, verdicts: list[str]) -> int:
     total: Counter[str] = Counter()
     not_run: set[str] = set()
     for line in events.read_text().splitlines():
@@ -41,10 +41,11 @@ def main(events: Path, verdicts: list[str]) -> int:
             total += counts
     total["failed"] += len(not_run)  # Test programs that did not build.
     bazel_ran_tests = total["passed"] > 0
+    total += count_cases(of_pytest) if of_pytest.exists() else Counter(failed=1)
     total.update(verdicts)
     print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
     return 0 if bazel_ran_tests and not total["failed"] else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
+    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))

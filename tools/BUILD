@@ -186,3 +186,33 @@ lockstep_binary(
         "//framework:version",
     ],
 )
+
+lockstep_binary(
+    name = "framework_program",
+    testonly = True,
+    srcs = ["testdata/framework_program.cc"],
+    hot = False,
+    deps = ["//framework"],
+)
+
+lockstep_binary(
+    name = "libtorch_program",
+    testonly = True,
+    srcs = ["testdata/libtorch_program.cc"],
+    hot = False,
+)
+
+lockstep_test(
+    name = "simulate_command_test",
+    size = "medium",
+    data = [
+        ":framework_program",
+        ":libtorch_program",
+        ":lockstep",
+    ],
+    torch = False,
+    deps = [
+        "//framework/host:child_process",
+        "//testing:scratch_folder",
+    ],
+)

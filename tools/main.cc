@@ -151,6 +151,7 @@ void add_simulate(CLI::App& app, const std::vector<std::string>& command, int& s
   simulate->callback([arguments, &command, &status] {
     if (command.empty()) throw CLI::RequiredError("A COMMAND after --");
     arguments->command = command;
+    keep_temporary_paths_short();
     status = simulating([&] { return simulate_command(*arguments); });
   });
 }

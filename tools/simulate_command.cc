@@ -57,6 +57,12 @@ void check_output(const fs::path& output, const SimulateArguments& arguments) {
 
 }  // namespace
 
+void keep_temporary_paths_short() {
+  constexpr size_t kLongest = 48;
+  if (internal::current_variable("TMPDIR").value_or("").size() > kLongest)
+    ::setenv("TMPDIR", "/tmp", /*overwrite=*/1);
+}
+
 int simulate_command(const SimulateArguments& arguments) {
   const bool has_file = !arguments.file.empty();
   test::Scenario scenario =

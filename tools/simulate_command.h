@@ -21,6 +21,10 @@ struct SimulateArguments {
   bool keep_going = false;
 };
 
+/// The program gets a temporary folder inside this process's. Python's multiprocessing puts sockets
+/// there, whose paths must be short, and a data loader hangs if they are not.
+void keep_temporary_paths_short();
+
 /// Returns the exit status. The verdict goes to standard error.
 int simulate_command(const SimulateArguments& arguments);
 

@@ -1,9 +1,12 @@
 """Run these with `tools/with_python pytest python/tests`."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import signal
 import subprocess
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -28,6 +31,7 @@ class Run:
 @dataclasses.dataclass
 class Folder:
     path: Path
+    temporary: Path
 
     def write(self, name, text):
         """Returns the place of its line that ends in `# here`, if it has one."""
@@ -40,16 +44,17 @@ class Folder:
         return subprocess.Popen(
             ["lockstep", "simulate", "--report", "report.json", *line.split()],
             cwd=self.path,
-            env=os.environ | {"TMPDIR": str(self.path / "tmp")},
+            env=os.environ | {"TMPDIR": str(self.temporary)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # As at a terminal.
         )
 
     def simulate(self, line):
         with self.start(line) as process:
             try:
-                output, errors = process.communicate(timeout=300)
+                output, errors = process.communicate(timeout=120)
             finally:
                 process.terminate()
         report = self.path / "report.json"
@@ -58,21 +63,21 @@ class Folder:
 
     def processes(self):
         """Those that work in it."""
-        return [
-            each.parent.name
-            for each in Path("/proc").glob("[0-9]*/cwd")
-            if os.path.realpath(each) == str(self.path)
-        ]
+        found = []
+        for link in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                found += [link.name] if (link / "cwd").readlink() == self.path else []
+        return found
 
 
 @pytest.fixture
 def folder(tmp_path):
     """A place to run `lockstep simulate` in. Nothing may be left behind."""
-    (tmp_path / "tmp").mkdir()
-    place = Folder(tmp_path.resolve())
-    yield place
-    assert place.processes() == []
-    assert list((tmp_path / "tmp").iterdir()) == []
+    with tempfile.TemporaryDirectory() as temporary:
+        place = Folder(tmp_path.resolve(), Path(temporary))
+        yield place
+        assert place.processes() == []
+        assert os.listdir(temporary) == []
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 """`lockstep simulate` on whole programs, under each way of starting ranks."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +64,14 @@ def test_a_hang_ends_with_its_line_a_page_and_the_same_report_each_time(folder):
     assert run.errors.endswith(run.report["message"] + "\n")
     assert place in (folder.path / "page.html").read_text()
     assert folder.simulate(line).report == run.report
+
+
+def test_the_manuals_example_hangs_as_the_manual_shows(folder):
+    root = Path(__file__).parents[2]
+    shutil.copy(root / "examples/train.py", folder.path)
+    run = folder.simulate("--gpus 4 -- torchrun --nproc-per-node 4 train.py --hang")
+    assert run.verdict == ("deadlock", [])
+    assert run.report["message"] in (root / "docs/python.md").read_text()
 
 
 def test_a_rank_that_is_slow_to_start_or_to_arrive_is_no_hang(folder):
@@ -183,6 +193,8 @@ def test_accelerate_launch_with_data_loader_workers(folder):
     job.end_training()
     """,
     )
+    folder.temporary = folder.path / ("long" * 20)  # Too long for the path of a worker's socket.
+    folder.temporary.mkdir()
     run = folder.simulate("--gpus 2 -- accelerate launch --multi_gpu --num_processes 2 train.py")
     assert run.verdict == ("completed", [])
     assert run.output.endswith("[0, 1, 2, 3, 4, 5, 6, 7] cuda:0\n")
@@ -228,7 +240,7 @@ def test_nothing_is_left_after_a_signal(folder, number):
         assert process.stdout.readline() == "ready\n"
         assert len(folder.processes()) >= 4
         process.send_signal(number)
-        assert process.wait() == -number
+        assert process.wait(60) == -number
 
 
 def test_a_command_that_is_no_job_is_judged_by_its_status(folder):

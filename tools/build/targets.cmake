@@ -1,6 +1,9 @@
 # Written by tools/build/write_targets.py from Bazel's targets. Do not edit.
 bazel_target(binary examples/classifier examples/classifier.cc)
 bazel_target(binary framework/host/mishaps framework/host/internal/mishaps_main.cc)
+bazel_target(binary tools/framework_program tools/testdata/framework_program.cc)
+bazel_target(binary tools/libtorch_program tools/testdata/libtorch_program.cc)
+bazel_target(binary tools/lockstep tools/main.cc)
 bazel_target(binary tools/proof/observe tools/proof/observe_main.cc)
 bazel_target(binary tools/proof/timing tools/proof/timing_main.cc)
 bazel_target(gpu_test framework/callbacks/callbacks_test framework/callbacks/callbacks_test.cc)
@@ -140,4 +143,5 @@ bazel_target(test testing/harness_test testing/harness_test.cc testing/pool_test
 bazel_target(test testing/metric_checker_test testing/metric_checker_test.cc)
 bazel_target(test tools/explain_command_test tools/explain_command_test.cc)
 bazel_target(test tools/launch_commands_test tools/capture_command_test.cc tools/check_command_test.cc tools/local_launch_test.cc)
+bazel_target(test tools/simulate_command_test tools/simulate_command_test.cc)
 bazel_target(test tools/terminal_test tools/terminal_test.cc)

@@ -137,8 +137,17 @@ Guest::Guest(int node, std::unique_ptr<Uplink> uplink, const std::shared_ptr<Gpu
 
 void Guest::note_first_touch(int gpu) {
   const Uplink::Turn turn(*uplink_);
+  // A library's own thread starts on cuda:0, as that of PyTorch's async_save does. No user can
+  // mend that.
+  if (const auto place = gpu_internal::interpreters_place.load(); place && place().empty()) return;
   Rank::note_first_touch(gpu);
-  if (record.job) record.job->accelerator = "gpu";
+  if (!record.job || !record.job->strategy.empty()) return;
+  record.job->accelerator = "gpu";
+  // Until a collective shows which GPU is its own, the report has the first that it used.
+  for (const auto& context : gpu_state().known_contexts()) {
+    if (context->physical() == gpu && record.job->gpus.empty())
+      record.job->gpus = {context->device().index()};
+  }
 }
 
 void Guest::suffer_faults() {

@@ -14,6 +14,7 @@ void note_own_gpu(internal::ProcessRecord& record, const internal::Request& requ
   if (request.physical_gpu < 0 || request.summary.operation == Operation::kBarrier) return;
   if (!record.job || !record.job->strategy.empty()) return;  // The Trainer says which it owns.
   if (std::ranges::count(record.own_gpus, request.physical_gpu) > 0) return;
+  if (record.own_gpus.empty()) record.job->gpus.clear();
   record.own_gpus.push_back(request.physical_gpu);
   record.job->gpus.push_back(request.summary.device.index());
 }

@@ -94,6 +94,12 @@ def _variables(marker: marked_tests.Marker, rank: int) -> dict[str, str]:
     }
 
 
+def _describe_end(status: int) -> str:
+    if status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
 def _run(item: pytest.Item, marker: marked_tests.Marker) -> marked_tests.Ran:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -104,7 +110,11 @@ def _run(item: pytest.Item, marker: marked_tests.Marker) -> marked_tests.Ran:
         def start(rank: int) -> forks.Fork:
             return forks.Fork(lambda: _run_rank(item, folder, rank), _variables(marker, rank))
 
-        _watch([start(rank) for rank in ranks], failures)
+        started = [start(rank) for rank in ranks]
+        _watch(started, failures)
+        silent = [
+            started[rank].returncode or 0 for rank in ranks if not (folder / str(rank)).exists()
+        ]
         json, text = ctypes.c_char_p(), ctypes.c_char_p()
         native.call("take_report", ctypes.byref(json), ctypes.byref(text))
         # The rank that failed first comes first, since the others may only have lost it.
@@ -114,6 +124,7 @@ def _run(item: pytest.Item, marker: marked_tests.Marker) -> marked_tests.Ran:
             [pickle.loads(each.read_bytes()) for each in files],
             (json.value or b"").decode(),
             (text.value or b"").decode(errors="replace"),
+            _describe_end(silent[0]) if silent else "",
         )
 
 

@@ -57,6 +57,7 @@ class Ran:
     reports: list[list[Any]]  # pytest's, for each rank that lived to give them.
     json: str
     text: str
+    death: str  # How a rank ended that gave none, if one did.
 
 
 def _report(item: pytest.Item, when: Any, failure: str | None = None) -> pytest.TestReport:
@@ -83,6 +84,8 @@ def _judge(item: pytest.Item, marker: Marker, ran: Ran) -> list[pytest.TestRepor
         for report in failed[0]:
             report.sections.append(("lockstep", ran.text if outcome == "crashed" else ""))
         return failed[0]
+    if ran.death and outcome == "completed":
+        return _with_call(item, f"The test's process {ran.death}.")
     unmet = [f"there is no finding {code}" for code in marker.findings if code not in found]
     found -= {*marker.findings, "nothing_simulated"}
     unmet += [f"there is a finding {code}" for code in sorted(found)]

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from lockstep.internal import command
+
 library: Any = None
 
 
@@ -15,13 +17,7 @@ def load() -> None:
     import torch.version as version
 
     wanted = os.environ["LOCKSTEP_TORCH_VERSION"]
-    if version.cuda or version.hip or version.__version__.split("+")[0] != wanted:
-        build = "a GPU build of " if version.cuda or version.hip else ""
-        sys.exit(
-            f"lockstep: this Lockstep was built for the CPU build of PyTorch {wanted}, but "
-            f"{sys.executable} has {build}PyTorch {version.__version__}. Install that build, or "
-            "build Lockstep again beside a CPU build of the version that you want."
-        )
+    command.require_torch(wanted, version.__version__, bool(version.cuda or version.hip))
     # First this PyTorch's own LibTorch, so that the library binds to no other copy.
     ctypes.CDLL(str(Path(version.__file__).parent / "lib/libtorch_cpu.so"))
     library = ctypes.CDLL(os.environ["LOCKSTEP_LIBRARY"])
