@@ -151,8 +151,9 @@ def test_torchrun_on_two_nodes_meets_at_a_made_up_name(folder):
 LIGHTNING = """
     import sys, lightning, torch
     from lightning.pytorch.demos.boring_classes import BoringModel
-    trainer = lightning.Trainer(accelerator="gpu", devices=int(sys.argv[1]), num_nodes=int(sys.argv[2]),
-                                strategy="ddp", max_steps=2, logger=False, enable_progress_bar=False)
+    devices, nodes = map(int, sys.argv[1:])
+    trainer = lightning.Trainer(accelerator="gpu", devices=devices, num_nodes=nodes, strategy="ddp",
+                                max_steps=2, logger=False, enable_progress_bar=False)
     trainer.fit(BoringModel())
 """
 
@@ -187,7 +188,7 @@ def test_accelerate_launch_with_data_loader_workers(folder):
         """
     import accelerate, torch
     job = accelerate.Accelerator()
-    loader = torch.utils.data.DataLoader(torch.arange(8), batch_size=2, num_workers=1, pin_memory=True)
+    loader = torch.utils.data.DataLoader(torch.arange(8), 2, num_workers=1, pin_memory=True)
     seen = torch.cat([job.gather_for_metrics(batch) for batch in job.prepare(loader)])
     job.print(seen.tolist(), seen.device)
     job.end_training()

@@ -20,6 +20,7 @@ lockstep_library(
         "host_watch.h",
         "memory.h",
         "order.h",
+        "plain_copy.h",
         "process.h",
         "races.h",
         "region.h",

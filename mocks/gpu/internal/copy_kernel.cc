@@ -5,6 +5,7 @@
 
 #include "lockstep/mocks/gpu/internal/cpu_call.h"
 #include "lockstep/mocks/gpu/internal/memory.h"
+#include "lockstep/mocks/gpu/internal/plain_copy.h"
 #include "lockstep/mocks/gpu/internal/registration.h"
 
 namespace lockstep::test::gpu_internal {
@@ -55,6 +56,7 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
     const bool upward = self.is_cuda();
     order_with_host(upward ? self : source, upward ? source : self, upward, non_blocking);
   }
+  if (self.sizes() == source.sizes() && try_plain_copy(self, source)) return self;
   const CpuCall call(kCopy);
   at::Tensor target = self.is_cuda() ? host_view(self) : self;
   at::native::copy_(target, source.is_cuda() ? host_view(source) : source);

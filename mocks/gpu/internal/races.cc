@@ -148,7 +148,12 @@ void Races::report(std::vector<Race> races, const Access& later) {
   const auto lock = order_.lock();
   for (Race& race : races) {
     race.later = side;
-    if (std::ranges::find(found_, race) == found_.end()) found_.push_back(std::move(race));
+    // Whichever tensor gets the memory, the mistake is the one that freed it.
+    const auto is_known = [&](const Race& known) {
+      return race.reuses_memory ? known.reuses_memory && known.earlier == race.earlier
+                                : known == race;
+    };
+    if (std::ranges::none_of(found_, is_known)) found_.push_back(std::move(race));
   }
   count_found_ = found_.size();
 }

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "lockstep/mocks/gpu/internal/host_watch.h"
+#include "lockstep/mocks/gpu/internal/plain_copy.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -18,6 +19,7 @@ struct PlainKernels {
 };
 
 void store(const at::Tensor& destination, const at::Tensor& values) {
+  if (gpu_internal::try_plain_copy(destination, values)) return;
   destination.copy_(values.sizes() == destination.sizes() ? values
                                                           : values.reshape(destination.sizes()));
 }
@@ -48,6 +50,24 @@ std::vector<at::Tensor> outputs_of(Calls calls) {
   std::vector<at::Tensor> outputs;
   for (const Call* call : calls) outputs.push_back(call->outputs.front());
   return outputs;
+}
+
+template <typename T, typename Combine>
+bool try_in_place(const at::Tensor& total, const at::Tensor& next, const Combine& combine) {
+  if (total.scalar_type() != c10::CppTypeToScalarType<T>() || !gpu_internal::is_plain(total) ||
+      !gpu_internal::is_plain(next))
+    return false;
+  const std::span totals(static_cast<T*>(total.mutable_data_ptr()), total.numel());
+  std::transform(totals.begin(), totals.end(), static_cast<const T*>(next.const_data_ptr()),
+                 totals.begin(), combine);
+  return true;
+}
+
+/// The two reductions of every training step, its gradients and its vote, without a dispatch.
+bool try_plain_reduction(c10d::ReduceOp::RedOpType op, const at::Tensor& total,
+                         const at::Tensor& next) {
+  return (op == c10d::ReduceOp::SUM && try_in_place<float>(total, next, std::plus())) ||
+         (op == c10d::ReduceOp::MAX && try_in_place<int>(total, next, std::ranges::max));
 }
 
 bool scales_first(at::ScalarType dtype, Rules rules) {
@@ -98,6 +118,7 @@ at::Tensor combine(c10d::ReduceOp::RedOpType op, int64_t ranks, Rules rules,
   for (int64_t rank = 1; rank < ranks; ++rank) {
     at::Tensor next = contribution_of(rank);
     if (next.sizes() != total.sizes()) next = next.reshape(total.sizes());
+    if (try_plain_reduction(op, total, next)) continue;
     switch (op) {
       case Op::PRODUCT:
         total.mul_(next);

@@ -1,4 +1,4 @@
-"""Ranks that are forks of a process which has imported PyTorch, and so start at once and share it."""
+"""Ranks that are forks of a process which has imported PyTorch. They start at once."""
 
 import atexit
 import gc

@@ -1,4 +1,4 @@
-"""torchrun and torch.multiprocessing.spawn: when they start no more ranks, and how they start many."""
+"""torchrun and multiprocessing.spawn: when they start no more ranks, and how they start many."""
 
 import ctypes
 import os

@@ -105,7 +105,7 @@ def _after_step(optimizer: Any, arguments: Any, options: Any) -> None:
         progress.labels = _label(parameters)
     trained = (_Trained * len(parameters))(
         *(
-            (name, getattr(parameter, "_local_tensor", parameter)._cdata, origin)
+            _Trained(name, getattr(parameter, "_local_tensor", parameter)._cdata, origin)
             for (name, origin), parameter in zip(progress.labels, parameters, strict=True)
         )
     )

@@ -30,8 +30,8 @@ def _joins(frame: FrameType | None) -> bool:
 
 
 def others_are_idle(waiting: Collection[int], known: Collection[int]) -> bool:
-    """A daemon counts only if it is `known` to start collectives. The main thread is idle only while
-    it waits for a thread, since a queue may be filled by a slow loader."""
+    """A daemon counts only if it is `known` to start collectives. The main thread is idle only
+    while it waits for a thread, since a queue may be filled by a slow loader."""
     main = threading.main_thread()
     others = [
         thread
