@@ -29,6 +29,23 @@ Report run_with(std::vector<Event> list, RunOptions options = {.gpus_per_node = 
   return run(std::move(options), [&] { fit(events); });
 }
 
+TEST(Faults, AnExceptionBehindACollectiveThatNoRankJoinsIsStillTheCause) {
+  const Action sums_alone_and_throws = [](const EventContext& context) {
+    const Job& job = context.callback.job();
+    const Communicator own(current_host().new_group(job.communicator().process_group(), {}),
+                           job.device());
+    own.barrier();
+    if (job.global_rank() == 0) return;
+    own.all_reduce(torch::ones({1}, job.device()));
+    throw std::runtime_error("bad sample");
+  };
+  for (const RunMode mode : {RunMode::kSim, RunMode::kProcess}) {
+    EXPECT_THAT(run_with({{.step = 1, .action = sums_alone_and_throws}},
+                         {.mode = mode, .gpus_per_node = 2}),
+                EndedIn(Outcome::kCrashed, Says("rank 1, step 1: bad sample")));
+  }
+}
+
 Matcher<const Report&> EndsAsIfUninterrupted(int restarts) {
   const Report whole = run_with({});
   return AllOf(Completed(), Field("restarts", &Report::restarts, restarts),

@@ -171,6 +171,7 @@ std::vector<Event> read_events(const Document& document) {
 
 std::vector<guests::Fault> read_faults(const Document& document) {
   std::vector<guests::Fault> faults;
+  faults.reserve(section(document.root, "events").size());
   for (size_t i = 0; i < section(document.root, "events").size(); ++i)
     faults.push_back(EventReader(document, i).read_fault());
   return faults;

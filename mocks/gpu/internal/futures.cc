@@ -59,7 +59,7 @@ FuturePtr future_of_stream(const std::vector<at::Tensor>& values, c10::Device de
   return completed_on(device, values);
 }
 
-FuturePtr future_of_host(const std::vector<at::Tensor>& values, std::function<void()> hold) {
+FuturePtr future_of_host(const std::vector<at::Tensor>& values, const std::function<void()>& hold) {
   static const c10::impl::DeviceGuardImplRegistrar registrar(kHostEvents, new HostEvents);
   recorded_hold = &hold;
   const auto reset = c10::make_scope_exit([] { recorded_hold = nullptr; });

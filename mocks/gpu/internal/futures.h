@@ -18,7 +18,7 @@ FuturePtr future_of_stream(const std::vector<at::Tensor>& values, c10::Device de
                            const Mark& end);
 
 /// Its wait() and its callbacks first call `hold`.
-FuturePtr future_of_host(const std::vector<at::Tensor>& values, std::function<void()> hold);
+FuturePtr future_of_host(const std::vector<at::Tensor>& values, const std::function<void()>& hold);
 
 /// What an event that this thread records stands for, if not its stream's work. Usually null.
 const Mark* mark_to_record();

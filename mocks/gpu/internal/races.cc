@@ -51,7 +51,8 @@ std::shared_ptr<const Stack> take_stack() {
 void Races::note(History& history, Access access) {
   if (access.region.empty()) return;
   if (access.stream != nullptr && !access.call && !access.stack &&
-      (notes_all_places_ || (places_left_ > 0 && --places_left_ >= 0))) {
+      (notes_all_places_ || places_left_ > 0)) {
+    --places_left_;
     access.stack = take_stack();
   }
   Mark needed;

@@ -27,6 +27,7 @@ std::filesystem::path ledger_path(const CommandOptions& options) {
 /// "node0=0 node1=1", with further names of a node after its own.
 std::string host_table(const Cluster& cluster, const Launch& launch) {
   std::vector<std::string> entries;
+  entries.reserve(cluster.nodes.size() + launch.host_aliases.size());
   for (const Node& node : cluster.nodes)
     entries.push_back(fmt::format("{}={}", node.name, entries.size()));
   for (const auto& [name, node] : launch.host_aliases)

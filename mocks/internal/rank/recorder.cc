@@ -81,4 +81,12 @@ void Recorder::on_metrics(const std::map<std::string, double>& metrics) {
   if (ProcessRecord* record = live_record()) record->metrics = metrics;
 }
 
+void Recorder::on_failure(const std::exception& /*error*/) {
+  if (const std::exception_ptr thrown = std::current_exception())
+    rank_.note_error(classify(thrown));
+  if (Probe* probe = live_probe()) probe->flush();
+  // The real host aborts what is stuck, so that the module can leave its GPU and the cause be told.
+  rank_.gpu_state().order().abandon();
+}
+
 }  // namespace lockstep::test::internal

@@ -56,11 +56,7 @@ class Recorder final : public Observer {
     if (Probe* probe = live_probe())
       probe->on_noted_validation(step(), batch, rank_.record.rank(), world_size());
   }
-  void on_failure(const std::exception& /*error*/) override {
-    if (const std::exception_ptr thrown = std::current_exception())
-      rank_.note_error(classify(thrown));
-    if (Probe* probe = live_probe()) probe->flush();
-  }
+  void on_failure(const std::exception& error) override;
 
  private:
   /// The record, or null once the process has been killed.
