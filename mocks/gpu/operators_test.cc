@@ -245,9 +245,10 @@ TEST_F(Operators, FusedCellsRefuseGatesOfTheWrongWidth) {
 
 TEST_F(Operators, ThoseThatCannotWorkSaySoByName) {
   const Tensor x = torch::ones({2, 2}, kGpu);
-  EXPECT_THAT([&] { torch::batch_norm_stats(x, 0.1); },
-              ThrowsWith("aten::batch_norm_stats cannot run on a virtual GPU"));
-  EXPECT_THAT([&] { x.to_sparse(); }, ThrowsWith("aten::_to_sparse cannot run on a virtual GPU"));
+  EXPECT_THAT([&] { torch::cudnn_grid_sampler(x, x); },
+              ThrowsWith("aten::cudnn_grid_sampler cannot run on a virtual GPU"));
+  EXPECT_THAT([&] { x.view({1, -1}).to_sparse_csr(); },
+              ThrowsWith("aten::_to_sparse_csr cannot run on a virtual GPU"));
   EXPECT_THAT([&] { torch::histogram(x, 3); }, ThrowsWith("aten::histogram"));
   EXPECT_THAT([&] { x.bitwise_not(); }, ThrowsWith("in aten::bitwise_not on virtual cuda:3"));
 }

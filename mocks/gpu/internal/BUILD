@@ -36,6 +36,7 @@ lockstep_library(
     name = "backend",
     srcs = [
         "attention.cc",
+        "batch_norm_steps.cc",
         "copy_kernel.cc",
         "cpu_call.cc",
         "cpu_fallback.cc",

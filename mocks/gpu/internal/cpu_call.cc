@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <ATen/SparseTensorImpl.h>
 #include <c10/core/CPUAllocator.h>
 #include <fmt/format.h>
 #include <torch/version.h>
@@ -22,6 +23,23 @@ void copy_geometry(const c10::TensorImpl& from, c10::TensorImpl& to) {
   }
   if (to.is_conj() != from.is_conj()) to._set_conj(from.is_conj());
   if (to.is_neg() != from.is_neg()) to._set_neg(from.is_neg());
+}
+
+at::SparseTensorImpl& parts_of(const at::Tensor& sparse) {
+  return static_cast<at::SparseTensorImpl&>(*sparse.unsafeGetTensorImpl());
+}
+
+/// Makes `to` a sparse tensor as `from` is, but of other indices and values.
+void assemble(const at::Tensor& to, const at::Tensor& from, const at::Tensor& indices,
+              const at::Tensor& values) {
+  const at::SparseTensorImpl& model = parts_of(from);
+  at::SparseTensorImpl& parts = parts_of(to);
+  const bool may_change = parts.allow_tensor_metadata_change();
+  parts.set_allow_tensor_metadata_change(true);
+  parts.raw_resize_(model.sparse_dim(), model.dense_dim(), model.sizes());
+  parts.set_indices_and_values_unsafe(indices, values);
+  parts.set_coalesced(model.coalesced());
+  parts.set_allow_tensor_metadata_change(may_change);
 }
 
 }  // namespace
@@ -61,12 +79,43 @@ at::Tensor CpuCall::lend(at::Tensor tensor, Access access) {
     other_device_ = tensor.device();
     return tensor;
   }
+  if (tensor.is_sparse()) return lend_sparse(std::move(tensor), access);
   run_on(context_of(tensor.storage()));
   if (access != Access::kView) note(tensor, access != Access::kRead);
   Loan& loan = loan_for(std::move(tensor));
   loan.access = std::max(loan.access, access);
   if (access == Access::kResize) allow_growth(loan.gpu.storage());
   return loan.cpu;
+}
+
+/// Sparse kernels resize and replace the parts as they like, so they write to copies.
+at::Tensor CpuCall::lend_sparse(at::Tensor tensor, Access access) {
+  const bool writes = access == Access::kWrite || access == Access::kResize;
+  const auto is_same = [&](const SparseLoan& loan) {
+    return loan.gpu.is_same(tensor) && (loan.is_written || !writes);
+  };
+  if (const auto loan = std::ranges::find_if(sparse_loans_, is_same); loan != sparse_loans_.end())
+    return loan->cpu;
+  const at::Tensor indices = lend(parts_of(tensor).indices());
+  const at::Tensor values =
+      lend(parts_of(tensor).values(), writes ? Access::kWrite : Access::kRead);
+  at::Tensor cpu = at::detail::make_tensor<at::SparseTensorImpl>(
+      c10::DispatchKeySet(c10::DispatchKey::SparseCPU), tensor.dtype());
+  assemble(cpu, tensor, writes ? indices.clone() : indices, writes ? values.clone() : values);
+  return sparse_loans_.emplace_back(SparseLoan{std::move(tensor), std::move(cpu), writes}).cpu;
+}
+
+void CpuCall::adopt_parts(const at::Tensor& cpu, const at::Tensor& gpu) {
+  at::Tensor values = parts_of(cpu).values();
+  const at::Tensor own = parts_of(gpu).values();
+  // Views of the values, as `_values()` gives, must see what is done to them in place.
+  if (own.numel() > 0 && own.sizes() == values.sizes() && own.is_non_overlapping_and_dense()) {
+    host_view(own).copy_(values);
+    values = own;
+  } else {
+    values = adopt(values);
+  }
+  assemble(gpu, cpu, adopt(parts_of(cpu).indices()), values);
 }
 
 void CpuCall::note(const at::Tensor& gpu, bool writes) const {
@@ -130,6 +179,9 @@ void CpuCall::write_back() {
     copy_geometry(*loan.cpu.unsafeGetTensorImpl(), gpu);
     if (resizes) note(loan.gpu, /*writes=*/true);
   }
+  for (const SparseLoan& loan : sparse_loans_) {
+    if (loan.is_written) adopt_parts(loan.cpu, loan.gpu);
+  }
 }
 
 const CpuCall::Loan* CpuCall::loan_behind(const at::Tensor& cpu) const {
@@ -152,10 +204,22 @@ at::Tensor CpuCall::adopt(at::Tensor result) {
   for (const Loan& loan : loans_) {
     if (loan.cpu.is_same(result)) return loan.gpu;
   }
+  if (result.is_sparse()) {
+    for (const SparseLoan& loan : sparse_loans_) {
+      if (loan.cpu.is_same(result)) return loan.gpu;
+    }
+    const ScopedBinding binding(context());
+    const at::Tensor gpu = at::detail::make_tensor<at::SparseTensorImpl>(
+        c10::DispatchKeySet(c10::DispatchKey::SparseCUDA), result.dtype());
+    adopt_parts(result, gpu);
+    return gpu;
+  }
   TORCH_CHECK_NOT_IMPLEMENTED(
       result.is_cpu() && result.layout() == c10::kStrided && !result.is_quantized() &&
           !result.is_nested(),
-      name_, " cannot run on a virtual GPU, which holds only dense tensors: its result would be a ",
+      name_,
+      " cannot run on a virtual GPU, which holds only dense and sparse COO tensors: its result "
+      "would be a ",
       result.toString());
 
   c10::Storage storage = gpu_storage_for(result);

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -60,6 +61,14 @@ class CpuCall {
     Access access;
   };
 
+  struct SparseLoan {
+    at::Tensor gpu;
+    at::Tensor cpu;
+    bool is_written;
+  };
+
+  at::Tensor lend_sparse(at::Tensor tensor, Access access);
+  void adopt_parts(const at::Tensor& cpu, const at::Tensor& gpu);
   void note(const at::Tensor& gpu, bool writes) const;
   c10::Storage written(c10::Storage gpu) const;
   Loan& loan_for(at::Tensor tensor);
@@ -74,6 +83,7 @@ class CpuCall {
   Context* context_ = nullptr;
   std::optional<c10::Device> other_device_;  ///< Of an argument that is not on a GPU.
   c10::SmallVector<Loan, 8> loans_;
+  std::vector<SparseLoan> sparse_loans_;
 };
 
 /// A cheap CPU tensor over a GPU tensor's memory, for use below autograd only.

@@ -1,17 +1,20 @@
 // Runs any operator on a virtual GPU through its CPU kernel, guided by its schema.
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/core/jit_type.h>
+#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include "lockstep/mocks/gpu/internal/cpu_call.h"
@@ -52,10 +55,10 @@ void replace_tensors(c10::IValue& value, const Function& replace) {
 /// All that an operator's schema says about running it, worked out once.
 class Plan {
  public:
-  explicit Plan(const c10::OperatorHandle& op) : synchronizes_(synchronization_rule(op)) {
+  Plan(const c10::OperatorHandle& op, c10::DispatchKey cpu_key)
+      : cpu_key_(cpu_key), synchronizes_(synchronization_rule(op)) {
     const c10::FunctionSchema& schema = op.schema();
-    TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
-                                schema.operator_name(),
+    TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(cpu_key), schema.operator_name(),
                                 " cannot run on a virtual GPU, because it has no CPU kernel.");
     TORCH_CHECK_NOT_IMPLEMENTED(
         exists_on_cuda(schema), "Could not run '", schema.operator_name(),
@@ -89,7 +92,7 @@ class Plan {
     Context& context = call.context();
     if (synchronizes) context.process().synchronize(context.current_stream());
     try {
-      op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+      op.redispatchBoxed(c10::DispatchKeySet(cpu_key_), &stack);
     } catch (c10::Error& error) {
       error.add_context(c10::str("in ", schema.operator_name(), " on virtual ", context.device()));
       throw;
@@ -130,6 +133,7 @@ class Plan {
     }
   }
 
+  c10::DispatchKey cpu_key_;
   SynchronizationRule synchronizes_;
   std::vector<TensorArgument> tensors_;
   std::optional<size_t> device_;
@@ -139,10 +143,12 @@ class Plan {
 /// The kernel of one aten operator. A program calls few of them, so it plans on first use.
 class PlannedKernel final : public c10::OperatorKernel {
  public:
+  explicit PlannedKernel(c10::DispatchKey cpu_key) : cpu_key_(cpu_key) {}
+
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {
     if (!planned_) {
-      Plan plan(op);
+      Plan plan(op, cpu_key_);
       const std::scoped_lock lock(mutex_);
       if (!plan_) plan_ = std::move(plan);
       planned_ = true;
@@ -151,6 +157,7 @@ class PlannedKernel final : public c10::OperatorKernel {
   }
 
  private:
+  c10::DispatchKey cpu_key_;
   std::mutex mutex_;
   std::atomic<bool> planned_ = false;
   std::optional<Plan> plan_;
@@ -158,7 +165,51 @@ class PlannedKernel final : public c10::OperatorKernel {
 
 /// For the program's own operators, and for those that cannot run at all.
 void run_unplanned(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  Plan(op).run(op, *stack);
+  Plan(op, c10::DispatchKey::CPU).run(op, *stack);
+}
+
+/// These only build a sparse tensor, take it apart or copy it, which they do on any device.
+bool arranges_sparse_parts(std::string_view name) {
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"_coalesced_",
+                                       "_dimI",
+                                       "_dimV",
+                                       "_indices",
+                                       "_nnz",
+                                       "_sparse_coo_tensor_with_dims",
+                                       "_sparse_coo_tensor_with_dims_and_tensors",
+                                       "_values",
+                                       "clone",
+                                       "copy_",
+                                       "copy_sparse_to_sparse_",
+                                       "dense_dim",
+                                       "empty",
+                                       "empty_like",
+                                       "indices",
+                                       "is_coalesced",
+                                       "resize_as_sparse_",
+                                       "sparse_dim",
+                                       "sparse_resize_",
+                                       "sparse_resize_and_clear_",
+                                       "values",
+                                       "zero_"});
+  return std::ranges::find(kNames, name.substr(name.find("::") + 2)) != kNames.end();
+}
+
+/// A new sparse tensor is on the current device, so that must be the one that the call names.
+void arrange_sparse_parts(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  std::optional<c10::Device> device;
+  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (argument.isDevice()) device = argument.toDevice();
+    if (argument.isTensor() && argument.toTensor().is_cuda() && !device)
+      device = argument.toTensor().device();
+  }
+  const c10::OptionalDeviceGuard guard(device);
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::SparseCPU), stack);
+}
+
+torch::CppFunction planned(c10::DispatchKey cpu_key) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<PlannedKernel>(cpu_key));
 }
 
 /// These have one kernel for all devices, which reaches for CUDA code when it sees a GPU tensor.
@@ -172,16 +223,23 @@ bool picks_kernel_by_device(const c10::OperatorName& name) {
 }  // namespace
 
 void register_cpu_fallback(torch::Library& aten) {
+  static auto* const sparse = new torch::Library(torch::Library::IMPL, "aten",
+                                                 c10::DispatchKey::SparseCUDA, __FILE__, __LINE__);
   // A backend fallback alone would lose to composite kernels, which are slower and round
   // differently than the CPU's.
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (!name.name.starts_with("aten::")) continue;
     const c10::OperatorHandle op = dispatcher.findOp(name).value();
+    if (op.hasKernelForDispatchKey(c10::DispatchKey::SparseCPU)) {
+      sparse->impl(c10::toString(name).c_str(),
+                   arranges_sparse_parts(name.name)
+                       ? torch::CppFunction::makeFromBoxedFunction<&arrange_sparse_parts>()
+                       : planned(c10::DispatchKey::SparseCPU));
+    }
     if (op.hasKernelForDispatchKey(c10::DispatchKey::CUDA)) continue;
     if (op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || picks_kernel_by_device(name)) {
-      aten.impl(c10::toString(name).c_str(),
-                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<PlannedKernel>()));
+      aten.impl(c10::toString(name).c_str(), planned(c10::DispatchKey::CPU));
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <functional>
 #include <iterator>
 #include <map>
@@ -55,6 +56,11 @@ Allocation* allocation_of(const c10::Storage& gpu) {
 c10::DataPtr data_ptr_of(Allocation* allocation) {
   return {allocation->host.mutable_data(), allocation, &free_allocation,
           allocation->context.device()};
+}
+
+void follow_host_storage(const c10::Storage& gpu) {
+  gpu.set_data_ptr_noswap(
+      data_ptr_of(static_cast<Allocation*>(gpu.mutable_data_ptr().release_context())));
 }
 
 /// Large blocks reserve no host memory, so that a test can fill an 80 GiB GPU on a small machine as
@@ -217,6 +223,18 @@ c10::Storage adopt_storage(c10::Storage host, Context& context) {
           device_allocator(), /*resizable=*/true};
 }
 
+bool move_to_host_storage(const c10::Storage& gpu, c10::Storage host) {
+  Allocation* allocation = allocation_of(gpu);
+  if (allocation == nullptr) return false;
+  Process& process = *allocation->process;
+  const Region all(static_cast<int64_t>(gpu.nbytes()));
+  process.order().hold(process.races().unwritten(allocation->history, all));
+  std::memcpy(host.mutable_data(), gpu.data(), gpu.nbytes());
+  allocation->host = std::move(host);
+  follow_host_storage(gpu);
+  return true;
+}
+
 void allow_growth(const c10::Storage& gpu) {
   if (const Allocation* allocation = allocation_of(gpu)) {
     allocation->host.unsafeGetStorageImpl()->set_resizable(gpu.resizable());
@@ -229,8 +247,7 @@ void stop_growth(const c10::Storage& gpu) {
   allocation->host.unsafeGetStorageImpl()->set_resizable(false);
   if (allocation->host.data() == gpu.data()) return;
   allocation->host.set_nbytes(static_cast<size_t>(allocation->bytes));
-  gpu.set_data_ptr_noswap(
-      data_ptr_of(static_cast<Allocation*>(gpu.mutable_data_ptr().release_context())));
+  follow_host_storage(gpu);
 }
 
 void charge_growth(const c10::Storage& gpu) {

@@ -34,6 +34,10 @@ c10::Storage host_storage(const c10::Storage& gpu);
 /// A GPU storage in front of `host`, which nothing else may use afterwards.
 c10::Storage adopt_storage(c10::Storage host, Context& context);
 
+/// Copies the bytes to `host`, which is as large, and keeps them there from now on. False for
+/// memory that no GPU has allocated.
+bool move_to_host_storage(const c10::Storage& gpu, c10::Storage host);
+
 /// Lets a CPU kernel grow the host storage, until `stop_growth`.
 void allow_growth(const c10::Storage& gpu);
 /// Charges for what the host storage has gained, and extends the GPU storage over it.

@@ -1,5 +1,6 @@
 #include "lockstep/mocks/gpu/internal/process.h"
 
+#include <algorithm>
 #include <utility>
 
 #include <c10/core/Allocator.h>
@@ -74,6 +75,15 @@ void Context::touch() {
 void Context::charge(int64_t bytes) {
   using c10::CachingAllocator::format_size;
   Node& node = process_.node();
+  if (const double fraction = memory_fraction_; fraction < 1) {
+    const auto allowed = static_cast<int64_t>(fraction * static_cast<double>(node.memory_bytes()));
+    TORCH_CHECK_WITH(
+        OutOfMemoryError, bytes <= std::max<int64_t>(allowed - allocated_bytes_, 0),
+        fmt::format("CUDA out of memory. Tried to allocate {} on {}. This process holds {}, and "
+                    "set_per_process_memory_fraction allows it {}.",
+                    format_size(bytes), describe(), format_size(allocated_bytes_),
+                    format_size(allowed)));
+  }
   TORCH_CHECK_WITH(
       OutOfMemoryError, node.try_take(physical_, bytes),
       fmt::format("CUDA out of memory. Tried to allocate {} on {}. Of its {}, this process holds "

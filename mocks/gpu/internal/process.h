@@ -69,6 +69,8 @@ class Context {
   /// Throws c10::OutOfMemoryError, and charges nothing, if `bytes` do not fit.
   void charge(int64_t bytes);
   void refund(int64_t bytes);
+  /// The share of the GPU that the process allows itself.
+  std::atomic<double>& memory_fraction() { return memory_fraction_; }
   int64_t allocated_bytes() const { return allocated_bytes_; }
   int64_t free_bytes() const;
   int64_t peak_bytes() const { return peak_bytes_; }
@@ -90,6 +92,7 @@ class Context {
   std::atomic<int64_t> allocated_bytes_ = 0;
   std::atomic<int64_t> peak_bytes_ = 0;
   std::atomic<int64_t> recent_peak_bytes_ = 0;
+  std::atomic<double> memory_fraction_ = 1;
   std::once_flag generator_created_;
   at::Generator generator_;
 };

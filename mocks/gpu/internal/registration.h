@@ -23,7 +23,9 @@ void register_copy_kernel(torch::Library& aten);
 void register_cuda_only_kernels(torch::Library& aten);
 /// The fused kernels of scaled_dot_product_attention.
 void register_attention(torch::Library& aten);
-/// The CPU kernel of every operator that has no CUDA kernel by now.
+/// The steps of a batch normalization that spans ranks.
+void register_batch_norm_steps(torch::Library& aten);
+/// The CPU kernel of every operator that has no CUDA kernel by now, for sparse tensors too.
 void register_cpu_fallback(torch::Library& aten);
 
 }  // namespace lockstep::test::gpu_internal

@@ -1,5 +1,6 @@
 // What LibTorch asks of the CUDA runtime: devices, streams, events, generators and allocators.
 
+#include <chrono>
 #include <memory>
 #include <utility>
 
@@ -47,6 +48,7 @@ Stream& state_of(const c10::Stream& stream) {
 struct Event {
   std::shared_ptr<Process> process;
   Mark mark;
+  std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
 };
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
@@ -106,15 +108,17 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     delete static_cast<Event*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    const auto& [process, mark] = *static_cast<Event*>(event);
+    const auto& [process, mark, time] = *static_cast<Event*>(event);
     process->order().wait(process->order().stream(stream.device_index(), stream.id()), mark);
   }
   bool queryEvent(void* event) const override {
-    const auto& [process, mark] = *static_cast<Event*>(event);
+    const auto& [process, mark, time] = *static_cast<Event*>(event);
     return process->query(mark);
   }
-  double elapsedTime(void* /*start*/, void* /*end*/, c10::DeviceIndex /*index*/) const override {
-    return 0;
+  /// The host runs the kernels, so its clock times them.
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    const auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
+    return std::chrono::duration<double, std::milli>(elapsed).count();
   }
 
   void synchronizeDevice(c10::DeviceIndex index) const override { synchronize(index); }
@@ -123,7 +127,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     owner_of(stream).synchronize(state_of(stream));
   }
   void synchronizeEvent(void* event) const override {
-    const auto& [process, mark] = *static_cast<Event*>(event);
+    const auto& [process, mark, time] = *static_cast<Event*>(event);
     process->synchronize(mark);
   }
 };
@@ -188,6 +192,7 @@ bool register_virtual_gpus() {
     register_copy_kernel(*aten);
     register_cuda_only_kernels(*aten);
     register_attention(*aten);
+    register_batch_norm_steps(*aten);
     register_cpu_fallback(*aten);
     return true;
   }();

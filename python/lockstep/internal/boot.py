@@ -36,6 +36,7 @@ def start() -> None:
     imports.before("torch.distributed", _step("distributed", "before_distributed"))
     imports.after("torch.distributed.distributed_c10d", _step("distributed", "after_c10d"))
     imports.after("torch", _step("distributed", "finish_wrapping_at_once"))
+    imports.after("torch", _step("cuda", "after_torch"))
     imports.after("torch", _step("optimizers", "watch"))
     imports.after("torch", _step("launchers", "watch_spawn"))
     agent = "torch.distributed.elastic.agent.server.local_elastic_agent"
