@@ -6,6 +6,7 @@ from lockstep.internal import imports
 from lockstep.internal.cuda import (
     comm,
     compiling,
+    cudnn,
     devices,
     generators,
     memory,
@@ -19,7 +20,7 @@ from lockstep.internal.cuda import (
 
 def before_torch_cuda() -> None:
     """It looks for its C functions while it is imported."""
-    for part in (devices, streams, memory, storages, comm, profiling, refusals):
+    for part in (devices, streams, memory, storages, comm, cudnn, profiling, refusals):
         part.install()
 
 
