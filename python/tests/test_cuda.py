@@ -145,3 +145,11 @@ def test_the_profiler_times_kernels(others, capfd):
     (product,) = (each for each in profiler.key_averages() if each.key == "aten::mm")
     assert product.count == 2 and product.device_time_total > 0
     assert "Failed" not in capfd.readouterr().err
+
+
+@pytest.mark.lockstep
+@pytest.mark.parametrize("size", [10, 100_000, 2_000_000])
+def test_memory_that_was_never_written_is_the_same_in_each_run(size):
+    for _ in range(3):
+        torch.full((size,), torch.nan, device="cuda")
+        assert not torch.empty(size, device="cuda").any()

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.cuda import comm
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.testing import assert_close
 
 
@@ -156,3 +157,16 @@ def test_a_transformer_evaluates_a_padded_batch():
         expected = model(inputs[:, :2])
         output = model.cuda()(inputs.cuda(), src_key_padding_mask=padding.cuda())
     assert_close(output[:, :2].cpu(), expected)
+
+
+@pytest.mark.lockstep(ranks=1)
+@pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, FullyShardedDataParallel])
+def test_training_goes_on_beside_a_wrapper_whose_job_has_ended(rank, wrap):
+    wrapper = wrap(make_model().cuda())
+    dist.destroy_process_group()
+    cpu, gpu, inputs = make_model(), make_model().cuda(), torch.randn(6, 4)
+    assert_close(
+        train(gpu, torch.optim.SGD(gpu.parameters(), 0.1), inputs.cuda()),
+        train(cpu, torch.optim.SGD(cpu.parameters(), 0.1), inputs),
+    )
+    del wrapper

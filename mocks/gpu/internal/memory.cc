@@ -64,10 +64,14 @@ void follow_host_storage(const c10::Storage& gpu) {
 }
 
 /// Large blocks reserve no host memory, so that a test can fill an 80 GiB GPU on a small machine as
-/// long as it writes to little of it.
+/// long as it writes to little of it. All start as zeros, so that a run that reads them repeats.
 c10::DataPtr allocate_on_host(size_t bytes) {
-  constexpr size_t kLargeBytes = size_t{64} << 20;
-  if (bytes < kLargeBytes) return c10::GetCPUAllocator()->allocate(bytes);
+  constexpr size_t kLargeBytes = size_t{4} << 20;
+  if (bytes < kLargeBytes) {
+    c10::DataPtr block = c10::GetCPUAllocator()->allocate(bytes);
+    if (bytes > 0) std::memset(block.get(), 0, bytes);
+    return block;
+  }
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   TORCH_CHECK(data != MAP_FAILED, "The host cannot map ", bytes,

@@ -59,6 +59,11 @@ def _origin_of_shard(parameter: Any) -> int:
     return _origin(mesh.mesh.tolist(), [at for at, how in place if not how.is_replicate()])
 
 
+def _has_live_group(module: Any) -> bool:
+    group = vars(module).get("process_group")
+    return any(group is each for each in torch.distributed.distributed_c10d._world.pg_group_ranks)
+
+
 def _label(parameters: list[Any]) -> list[tuple[bytes, int]]:
     names: dict[int, str] = {}
     for prefix, root in _named_roots():
@@ -66,6 +71,8 @@ def _label(parameters: list[Any]) -> list[tuple[bytes, int]]:
             names.setdefault(id(parameter), name)
     origins: dict[int, int] = {}
     for module in list(_modules.values()):
+        if not _has_live_group(module):  # A wrapper may outlive its job.
+            continue
         if isinstance(module, DistributedDataParallel):
             origin = _origin(torch.distributed.get_process_group_ranks(module.process_group))
             origins |= {id(each): origin for each in module._module_parameters}
