@@ -22,7 +22,9 @@ def doubler():
 def expect_to_double(model):
     output = model(torch.full((1, 1), 3.0, device="cuda"))
     output.backward()
-    (gradient,) = (getattr(each.grad, "full_tensor", each.grad.clone)() for each in model.parameters())
+    (gradient,) = (
+        getattr(each.grad, "full_tensor", each.grad.clone)() for each in model.parameters()
+    )
     assert (output.item(), gradient.item()) == (6, 3)
 
 
@@ -76,7 +78,10 @@ def test_no_finding_unless_the_users_code_would_have_been_compiled():
     assert torch.compile(lambda y: y + 1, disable=True)(x) == 4
     assert torch.cond(x > 0, lambda y: y * 2, lambda y: y * 3, (x,)) == 6
     library = {}
-    exec(compile("import torch\nneg = torch.compile(lambda y: -y)", "site-packages/a.py", "exec"), library)
+    exec(
+        compile("import torch\nneg = torch.compile(lambda y: -y)", "site-packages/a.py", "exec"),
+        library,
+    )
     assert library["neg"](x) == -3
 
 

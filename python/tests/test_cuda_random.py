@@ -52,7 +52,9 @@ def test_states_and_offsets_bring_back_the_same_numbers():
             generator.manual_seed(chance.randrange(3))
         if chance.random() < 0.2:
             generator.set_offset(4 * chance.randrange(4))
-        place = (generator.initial_seed(), generator.get_offset()) if chance.random() < 0.5 else None
+        place = (
+            (generator.initial_seed(), generator.get_offset()) if chance.random() < 0.5 else None
+        )
         state = generator.get_state()
         numbers = draw(generator)
         assert state.shape == torch.get_rng_state().shape

@@ -128,7 +128,9 @@ def test_sparse_arithmetic_is_the_cpus():
 
 
 @pytest.mark.lockstep(gpus=2, ranks=2)
-@pytest.mark.parametrize(("shape", "affine"), [((5, 3), True), ((5, 3, 2, 4), True), ((5, 3, 2), False)])
+@pytest.mark.parametrize(
+    ("shape", "affine"), [((5, 3), True), ((5, 3, 2, 4), True), ((5, 3, 2), False)]
+)
 def test_sync_batch_norm_is_batch_norm_of_the_whole_batch(rank, shape, affine):
     torch.manual_seed(0)
     inputs, slopes = (3 * torch.randn(shape) + 1).requires_grad_(), torch.randn(shape)

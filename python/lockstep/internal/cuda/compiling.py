@@ -76,4 +76,6 @@ def run_eagerly() -> None:
         )
         if is_tracing or options.get("disable") or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
             return usual(backend, **options)
-        return _Eager(places.here(), any(places.is_users(f.f_code.co_filename) for f in callers[:1]))
+        return _Eager(
+            places.here(), any(places.is_users(f.f_code.co_filename) for f in callers[:1])
+        )
