@@ -1,4 +1,4 @@
-"""Fills in what a CPU build leaves out of torch._C, so that torch.cuda's own Python runs as it is."""
+"""Fills in what a CPU build leaves out of torch._C, so that torch.cuda runs as it is."""
 
 import sys
 
