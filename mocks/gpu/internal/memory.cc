@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <functional>
 #include <iterator>
 #include <map>
@@ -57,11 +58,20 @@ c10::DataPtr data_ptr_of(Allocation* allocation) {
           allocation->context.device()};
 }
 
+void follow_host_storage(const c10::Storage& gpu) {
+  gpu.set_data_ptr_noswap(
+      data_ptr_of(static_cast<Allocation*>(gpu.mutable_data_ptr().release_context())));
+}
+
 /// Large blocks reserve no host memory, so that a test can fill an 80 GiB GPU on a small machine as
-/// long as it writes to little of it.
+/// long as it writes to little of it. All start as zeros, so that a run that reads them repeats.
 c10::DataPtr allocate_on_host(size_t bytes) {
-  constexpr size_t kLargeBytes = size_t{64} << 20;
-  if (bytes < kLargeBytes) return c10::GetCPUAllocator()->allocate(bytes);
+  constexpr size_t kLargeBytes = size_t{4} << 20;
+  if (bytes < kLargeBytes) {
+    c10::DataPtr block = c10::GetCPUAllocator()->allocate(bytes);
+    if (bytes > 0) std::memset(block.get(), 0, bytes);
+    return block;
+  }
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   TORCH_CHECK(data != MAP_FAILED, "The host cannot map ", bytes,
@@ -217,6 +227,18 @@ c10::Storage adopt_storage(c10::Storage host, Context& context) {
           device_allocator(), /*resizable=*/true};
 }
 
+bool move_to_host_storage(const c10::Storage& gpu, c10::Storage host) {
+  Allocation* allocation = allocation_of(gpu);
+  if (allocation == nullptr) return false;
+  Process& process = *allocation->process;
+  const Region all(static_cast<int64_t>(gpu.nbytes()));
+  process.order().hold(process.races().unwritten(allocation->history, all));
+  std::memcpy(host.mutable_data(), gpu.data(), gpu.nbytes());
+  allocation->host = std::move(host);
+  follow_host_storage(gpu);
+  return true;
+}
+
 void allow_growth(const c10::Storage& gpu) {
   if (const Allocation* allocation = allocation_of(gpu)) {
     allocation->host.unsafeGetStorageImpl()->set_resizable(gpu.resizable());
@@ -229,8 +251,7 @@ void stop_growth(const c10::Storage& gpu) {
   allocation->host.unsafeGetStorageImpl()->set_resizable(false);
   if (allocation->host.data() == gpu.data()) return;
   allocation->host.set_nbytes(static_cast<size_t>(allocation->bytes));
-  gpu.set_data_ptr_noswap(
-      data_ptr_of(static_cast<Allocation*>(gpu.mutable_data_ptr().release_context())));
+  follow_host_storage(gpu);
 }
 
 void charge_growth(const c10::Storage& gpu) {
