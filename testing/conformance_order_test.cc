@@ -182,6 +182,11 @@ TEST_P(Order, N5ATensorIsTheCollectivesUntilSomethingWaitsForIt) {
   EXPECT_THAT(halve_after("nccl", do_nothing), races);
   EXPECT_THAT(halve_after("nccl", other_group), races);
   EXPECT_THAT(halve_after("nccl", later_call), CompletedWithoutFindings());
+  const Body later_blocking_call = [](const Communicator& ranks) {
+    Tensors tensors{one(ranks)};
+    ranks.process_group()->allreduce(tensors, {.asyncOp = false});
+  };
+  EXPECT_THAT(halve_after("nccl", later_blocking_call), CompletedWithoutFindings());
   EXPECT_THAT(halve_after("nccl", whole_gpu), CompletedWithoutFindings());
   // Gloo runs two calls at a time.
   EXPECT_THAT(halve_after("gloo", later_call), races);

@@ -82,6 +82,15 @@ int simulate_command(const SimulateArguments& arguments) {
                  .keep_going = arguments.keep_going,
                  .env = library_variables(fs::temp_directory_path())});
 
+  const std::vector<test::Attempt>& attempts = result.report.attempts;
+  for (const test::Attempt& attempt : attempts) {
+    // No rank is told that it has diverged, so a test runner would never learn of it.
+    if (arguments.keep_going && attempt.outcome == test::Outcome::kDiverged)
+      std::cerr << attempt.message << '\n';
+    if (!arguments.keep_going && &attempt != &attempts.back())
+      std::cerr << "An earlier attempt ended with "
+                << attempt.message.substr(0, attempt.message.find('\n')) << '\n';
+  }
   if (arguments.keep_going) {
     for (const test::Finding& finding : result.report.findings) {
       if (finding.code != "nothing_simulated") std::cerr << finding << '\n';

@@ -63,7 +63,7 @@ internal::Ending supervise(const std::function<int()>& command) {
   sigset_t signals;
   sigset_t usual;
   ::sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGCHLD}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGCHLD}) {
     struct sigaction inherited{};
     ::sigaction(signal, nullptr, &inherited);
     if (signal == SIGCHLD || inherited.sa_handler != SIG_IGN) ::sigaddset(&signals, signal);

@@ -5,7 +5,6 @@ pytest --lockstep-gpus 2                 # A whole suite, in a process that sees
 """
 
 import os
-import subprocess
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -34,7 +33,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         capture.suspend_global_capture(in_=True)
     simulate = [find_command(), "simulate", "--keep-going", f"--gpus={gpus}", "--"]
     arguments = early_config.invocation_params.args
-    sys.exit(subprocess.call([*simulate, sys.executable, "-m", "pytest", *arguments]))
+    os.execv(simulate[0], [*simulate, sys.executable, "-m", "pytest", *arguments])
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -121,6 +121,43 @@ def test_a_rank_that_never_joins_is_missed_at_once(folder):
     assert "missing  rank 1" in run.report["message"]
 
 
+@pytest.mark.parametrize(
+    ("imported", "said"),
+    [("torch", "rank 1: It exited with status 3."), ("os", "missing  rank 1")],
+)
+def test_a_rank_that_gives_up_before_it_joins_is_the_cause(folder, imported, said):
+    gives_up = (
+        f"import os, time, {imported}\n    if os.environ['RANK'] == '1': time.sleep(4); exit(3)"
+    )
+    folder.write("train.py", f"\n    {gives_up}{JOIN}")
+    run = folder.simulate("--gpus 2 -- torchrun --nproc-per-node 2 train.py")
+    assert run.verdict == ("crashed", [])
+    assert said in run.report["message"]
+
+
+def test_a_failure_that_a_script_passes_over_is_still_told(folder):
+    folder.write("evaluate.py", "import torch\nraise ValueError('no weights')")
+    folder.write("job.sh", "python evaluate.py\necho done")
+    run = folder.simulate("-- sh job.sh")
+    assert (run.status, run.verdict) == (0, ("completed", ["process_failed"]))
+    assert "evaluate.py:2: ValueError: no weights" in run.errors
+
+
+def test_forked_ranks_draw_apart_and_keep_what_they_wrote(folder):
+    folder.write(
+        "train.py",
+        """
+    import os, numpy
+    log = open(os.environ["RANK"] + ".log", "w")
+    def draw():
+        log.write(str(numpy.random.rand()))
+    draw()
+    """,
+    )
+    assert folder.simulate("-- torchrun --nproc-per-node 9 train.py").status == 0
+    assert len({float(each.read_text()) for each in folder.path.glob("*.log")}) == 9
+
+
 def test_ranks_on_one_gpu_compete_for_its_memory(folder):
     place = folder.write(
         "train.py",

@@ -23,6 +23,7 @@ using lockstep::internal::current_variable, lockstep::internal::Ending;
 
 std::atomic<Guest*> own_guest = nullptr;
 std::atomic<bool> forked_with_gpus = false;
+std::atomic<bool> is_fork = false;
 
 std::optional<int> number_in(std::initializer_list<const char*> names) {
   for (const char* name : names) {
@@ -87,6 +88,7 @@ void Guest::prepare_process() {
              return static_cast<int>(visible_gpus(visible, accessible_gpus()).size());
            }});
   ::pthread_atfork(nullptr, nullptr, [] {
+    is_fork = true;
     Guest* parent = own_guest.exchange(nullptr);
     if (parent == nullptr) return;
     forked_with_gpus = !parent->gpus().touched().empty();
@@ -189,7 +191,14 @@ void Guest::finish(int status) {
 void Guest::finish_at_exit() {
   ::on_exit(
       [](int status, void* /*data*/) {
-        if (Guest* guest = own_guest) guest->finish(status & 0xff);
+        // A rank that gives up before it has used a GPU is still the cause.
+        const bool is_rank =
+            !is_fork && number_in({"RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"});
+        if (own_guest == nullptr && (status == 0 || !is_rank)) return;
+        try {
+          get().finish(status & 0xff);
+        } catch (const IoError&) {  // NOLINT(bugprone-empty-catch): there is nobody left to tell.
+        }
       },
       nullptr);
 }

@@ -90,11 +90,10 @@ void GuestStandIn::note_death(int signal) {
   const std::string reason =
       signal != 0 ? fmt::format("It {}.", lockstep::internal::Ending{.signal = signal}.describe())
                   : "It was killed by a signal, such as SIGKILL or SIGTERM.";
-  // Once one rank has died, its launcher kills the others.
-  if (is_member && !has_left && !was_known && world_.judge.first_failure() == nullptr) {
-    died_silently = signal == 0;
-    return process.kill(reason);
-  }
+  // Once one rank has died, its launcher kills the others. That one may never have connected.
+  const bool follows_another =
+      world_.judge.first_failure() != nullptr || (signal == 0 && process.record.in_rendezvous);
+  if (is_member && !has_left && !was_known && !follows_another) return process.kill(reason);
   if (signal != 0 && !was_known && !connection->verdict) suspicion = {.message = reason};
   world_.scheduler.kill(process);
 }
@@ -133,7 +132,7 @@ int GuestStandIn::handle(const message::Join& message) {
   has_left = false;
   connection->verdict.reset();
   state = State::kWaiting;
-  const auto timeout = lockstep::internal::check_and_get_timeout(message.options);
+  timeout = lockstep::internal::check_and_get_timeout(message.options);
   return (groups_[message.key] =
               join_group(process, message.options, timeout, /*joins_latest=*/true))
       ->id();

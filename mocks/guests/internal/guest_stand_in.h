@@ -35,7 +35,8 @@ class GuestStandIn {
   State state = State::kListening;
   bool is_member = false;  ///< Of a group, or it has tried to be.
   bool has_left = false;   ///< It has destroyed its groups.
-  bool died_silently = false;
+  bool has_launched = false;
+  std::chrono::milliseconds timeout{};  ///< Of its last rendezvous.
   /// The failure of a process that is no member, which may be no rank at all.
   std::optional<internal::Failure> suspicion;
 
@@ -47,7 +48,10 @@ class GuestStandIn {
   void handle(const message::Publish& /*message*/) {}
   void handle(const message::Finish& message);
   void handle(const message::Fail& message);
-  void handle(const message::Watch& message) { connection->watching = message.watching; }
+  void handle(const message::Watch& message) {
+    connection->watching = message.watching;
+    has_launched = true;
+  }
   int handle(const message::OpenStore& message);
   int handle(const message::Join& message);
   void handle(const message::NewGroup& message);

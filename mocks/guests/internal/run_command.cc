@@ -16,6 +16,7 @@ struct AttemptResult {
   Report report;
   bool had_members = false;
   bool is_excusable = false;
+  bool lacks_a_rank = false;
 
   bool failed() const { return report.outcome != Outcome::kCompleted; }
 };
@@ -27,11 +28,9 @@ void set_verdict(Report& report, Outcome outcome, const std::string& message) {
 
 void excuse(AttemptResult& attempt) {
   Report& report = attempt.report;
-  if (!attempt.had_members) {
-    report.findings.push_back(
-        {.code = "process_failed",
-         .message = "The command succeeded, but one of its processes did not. " + report.message});
-  }
+  report.findings.push_back(
+      {.code = "process_failed",
+       .message = "The command succeeded, but one of its processes did not. " + report.message});
   set_verdict(report, Outcome::kCompleted, "completed: the command ended normally");
 }
 
@@ -40,7 +39,17 @@ void excuse(AttemptResult& attempt) {
 Report combine(std::vector<AttemptResult> attempts, const lockstep::internal::Ending& ending) {
   std::optional<Report> whole;
   for (AttemptResult& attempt : attempts) {
-    if (attempt.failed() && attempt.is_excusable && !ending.failed()) excuse(attempt);
+    const Outcome outcome = attempt.report.outcome;
+    if (attempt.is_excusable && outcome != Outcome::kDiverged && !ending.failed()) excuse(attempt);
+    if (attempt.lacks_a_rank && outcome == Outcome::kMisconfigured && ending.failed()) {
+      const std::string& rendezvous = attempt.report.message;
+      set_verdict(attempt.report, Outcome::kCrashed,
+                  fmt::format("crashed: the command {} before all ranks had joined. Its own output "
+                              "has the cause.{}",
+                              ending.describe(),
+                              rendezvous.substr(rendezvous.find('\n'),
+                                                rendezvous.rfind('\n') - rendezvous.find('\n'))));
+    }
     const bool follows_failure = whole && whole->outcome != Outcome::kCompleted;
     const bool has_news =
         attempt.had_members ||
@@ -96,7 +105,8 @@ CommandResult run_command(const Cluster& cluster, const Launch& launch,
                                  .watchdog = std::chrono::years(1),
                                  .checks = options.checks,
                                  .timeline = options.timeline});
-    attempts.push_back({report, attempt.had_members, attempt.is_excusable});
+    attempts.push_back({report, attempt.had_members, attempt.is_excusable,
+                        attempt.lacks_a_rank && (attempt.command_ending || !attempt.has_hung)});
     has_failed = attempts.back().failed() && !attempt.is_excusable;
 
     const auto ending = attempt.command_ending;

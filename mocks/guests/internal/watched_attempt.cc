@@ -14,8 +14,8 @@ using Activity = GuestStandIn::State;
 constexpr auto kGrace = 10s;
 /// How long a launcher may take between starting one rank and the next.
 constexpr auto kBetweenStarts = 2s;
-/// As long as NCCL's ranks would wait for one that might come, and never does.
-constexpr auto kLongestRendezvous = 10min;
+/// The least that ranks wait for a process that might be one of them, and does nothing.
+constexpr std::chrono::milliseconds kShortestRendezvous = 10min;
 
 }  // namespace
 
@@ -49,6 +49,8 @@ WatchedAttempt::Census WatchedAttempt::take_census() const {
     census.leaving |= runs && each.has_left;
     census.waiting |= each.state == Activity::kCollecting || each.state == Activity::kWaiting;
     census.in_rendezvous |= each.state == Activity::kWaiting && each.process.record.in_rendezvous;
+    if (each.process.record.in_rendezvous)
+      census.longest_timeout = std::max(census.longest_timeout, each.timeout);
     census.suspected |= each.suspicion.has_value();
     census.reporting |= each.state == Activity::kReporting;
   }
@@ -81,9 +83,11 @@ bool WatchedAttempt::has_stopped(World& world) {
 
   if (census.running) return false;
   const auto silence = now - last_heard_;
-  if (census.in_rendezvous)
-    return silence > kLongestRendezvous ||
-           (silence > kBetweenStarts && !census.leaving && !more_may_come());
+  if (census.in_rendezvous) {
+    if (census.leaving || more_may_come()) last_hope_ = now;
+    if (silence > kBetweenStarts && now > last_hope_ + kBetweenStarts) return true;
+    return silence > std::max(census.longest_timeout, kShortestRendezvous) && has_long_been_idle();
+  }
   if (census.waiting) return !census.leaving || silence > kGrace;
   if (ending) return !census.leaving;
   return has_idled = after_failure_ && !std::ranges::any_of(stand_ins_, &GuestStandIn::is_member) &&
@@ -92,13 +96,15 @@ bool WatchedAttempt::has_stopped(World& world) {
 
 bool WatchedAttempt::more_may_come() const {
   std::set<pid_t> accounted_for;  // With their forks, such as the workers of a data loader.
-  std::set<pid_t> watching;
+  std::set<pid_t> watching;       // Without their forks, which may be ranks.
   for (const Connection& connection : guests_.connections) {
     const GuestStandIn* stand_in = connection.stand_in;
-    if (connection.has_ended || connection.verdict ||
-        (stand_in != nullptr && (stand_in->is_member || stand_in->suspicion)))
+    if (connection.watching || (stand_in != nullptr && stand_in->process.record.in_rendezvous)) {
+      watching.insert(connection.pid);
+    } else if (connection.has_ended || connection.verdict ||
+               (stand_in != nullptr && (stand_in->is_member || stand_in->suspicion))) {
       accounted_for.insert(connection.pid);
-    if (connection.watching) watching.insert(connection.pid);
+    }
   }
   return std::ranges::any_of(descendants(), [&](const Descendant& each) {
     if (each.is_fork && accounted_for.contains(each.parent)) accounted_for.insert(each.pid);
@@ -136,9 +142,9 @@ void WatchedAttempt::conclude(World& world) {
   share_out_gpus();
   const ProcessRecord* culprit = world.judge.first_failure();
   has_hung = culprit == nullptr && (!waiting.empty() || world.judge.has_conflict());
-  if (culprit == nullptr) return;
-  const GuestStandIn& blamed = stand_ins_.at(culprit->index);
-  is_excusable = !some_rank_is_stuck && (blamed.died_silently || !blamed.is_member);
+  lacks_a_rank = culprit == nullptr && world.judge.rendezvous.diagnose().has_value();
+  is_excusable =
+      culprit != nullptr && !some_rank_is_stuck && !stand_ins_.at(culprit->index).is_member;
 }
 
 // Launchers, helpers and the finished ranks of an earlier job have no row in the report.
@@ -146,6 +152,8 @@ void WatchedAttempt::choose_ranks() {
   std::set<int> ranks_seen;
   for (GuestStandIn& each : stand_ins_ | std::views::reverse) {
     ProcessRecord& record = each.process.record;
+    // A launcher's own failure only follows that of a rank.
+    if (had_members && each.has_launched) each.suspicion.reset();
     if (each.suspicion) record.failure = each.suspicion;
     const bool is_idle = each.state != Activity::kCollecting && each.state != Activity::kWaiting;
     record.finished =

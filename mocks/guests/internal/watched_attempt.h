@@ -28,7 +28,8 @@ class WatchedAttempt final : public internal::Outside {
   bool had_members = false;
   bool has_hung = false;      ///< No process has failed, so nothing else will end the command.
   bool has_idled = false;     ///< See `after_failure`.
-  bool is_excusable = false;  ///< Whatever failed was needed by no rank.
+  bool is_excusable = false;  ///< What failed was no rank, and none is stuck.
+  bool lacks_a_rank = false;  ///< Some wait in a rendezvous, and no failure says why.
   /// The guests that were in a group, and those with a question open.
   std::vector<Connection*> members;
   std::vector<Connection*> waiting;
@@ -43,6 +44,7 @@ class WatchedAttempt final : public internal::Outside {
     bool in_rendezvous = false;
     bool suspected = false;
     bool reporting = false;
+    std::chrono::milliseconds longest_timeout{};  ///< Of those in a rendezvous.
   };
 
   Census take_census() const;
@@ -60,6 +62,7 @@ class WatchedAttempt final : public internal::Outside {
   std::deque<GuestStandIn> stand_ins_;  ///< In the order of the world's processes.
   Clock::time_point last_heard_ = Clock::now();
   Clock::time_point last_busy_ = Clock::now();
+  Clock::time_point last_hope_ = Clock::now();  ///< Of a rank that has yet to join.
   Clock::time_point next_look_;
   std::optional<Clock::time_point> troubled_since_;
   std::exception_ptr error_;

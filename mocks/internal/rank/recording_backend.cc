@@ -184,7 +184,11 @@ gpu_internal::Stream& RecordingBackend::choose_stream(std::span<Described> calls
   // A group that is bound to a device has made its communicator already.
   calls.front().request.connects = is_new && !getBoundDeviceId();
   calls.front().request.between_two = between_two;
-  return calls.back().call.is_async ? *communicator->second : gpus.context(gpu).current_stream();
+  if (calls.back().call.is_async) return *communicator->second;
+  // NCCL runs a communicator's calls in turn, whichever stream each is on.
+  gpu_internal::Stream& current = gpus.context(gpu).current_stream();
+  order.wait(current, order.mark(*communicator->second));
+  return current;
 }
 
 QueuedWork::Waits RecordingBackend::how_to_wait(const CallSummary& call) const {

@@ -1,7 +1,9 @@
 """Ranks that are forks of a process which has imported PyTorch. They start at once."""
 
 import atexit
+import contextlib
 import gc
+import io
 import logging
 import os
 import signal
@@ -24,15 +26,19 @@ def _run_to_the_end(main: Callable[[], object]) -> NoReturn:
             main()
             status = 0
         except SystemExit as leaving:
-            status = leaving.code or 0 if not isinstance(leaving.code, str) else 1
-            if isinstance(leaving.code, str):
+            if leaving.code is None or isinstance(leaving.code, int):
+                status = (leaving.code or 0) & 0xFF
+            else:
                 print(leaving.code, file=sys.stderr)
         except BaseException as error:
             sys.excepthook(type(error), error, error.__traceback__)
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-        sys.stdout.flush()
-        sys.stderr.flush()
+        # What the parent had open is frozen, and so not among these.
+        files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase)]
+        for file in (*files, sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                file.flush()
     finally:
         os._exit(status)
 

@@ -91,6 +91,8 @@ def begin_anew() -> None:
     _first_pid = os.getpid()
     native.library.lockstep_forget_parent()
     seed_generator()
+    if numpy_random := sys.modules.get("numpy.random"):  # Or all forks would draw alike.
+        numpy_random.seed(sys.modules["torch"].initial_seed())
 
 
 def start() -> None:
