@@ -172,3 +172,18 @@ def test_training_goes_on_beside_a_wrapper_whose_job_has_ended(rank, wrap):
         train(cpu, torch.optim.SGD(cpu.parameters(), 0.1), inputs),
     )
     del wrapper
+
+
+@pytest.mark.lockstep(gpus=2, ranks=2)
+def test_fsdp_with_gradients_dropped_between_forward_and_backward(rank):
+    cpu, inputs = make_model(), torch.randn(6, 4)
+    layers = nn.Sequential(FullyShardedDataParallel(make_model().cuda(), use_orig_params=True))
+    gpu = FullyShardedDataParallel(layers, use_orig_params=True)
+    optimizer = torch.optim.SGD(gpu.parameters(), 0.1)
+    for _ in range(3):
+        loss = gpu(inputs.cuda()).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    train(cpu, torch.optim.SGD(cpu.parameters(), 0.1), inputs)
+    assert_close(gpu(inputs.cuda()).cpu(), cpu(inputs))
