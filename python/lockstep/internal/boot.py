@@ -36,6 +36,8 @@ def start() -> None:
     imports.before("torch.distributed", _step("distributed", "before_distributed"))
     imports.after("torch.distributed.distributed_c10d", _step("distributed", "after_c10d"))
     imports.after("torch", _step("distributed", "finish_wrapping_at_once"))
+    fsdp = "torch.distributed.fsdp._flat_param"
+    imports.after(fsdp, _step("distributed", "wait_for_fsdps_zeroing"))
     imports.after("torch", _step("cuda", "after_torch"))
     imports.after("torch", _step("optimizers", "watch"))
     imports.after("torch", _step("launchers", "watch_spawn"))

@@ -152,6 +152,16 @@ def finish_wrapping_at_once() -> None:
             torch.cuda.default_stream(device).wait_stream(torch.cuda.current_stream(device))
 
 
+def wait_for_fsdps_zeroing() -> None:
+    """FSDP 1 zeroes a dropped gradient on a side stream, but has that stream waited for only when
+    it has copied parameters too. No user can mend that race either."""
+    handle = sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle
+
+    @imports.wraps(handle, "pre_unshard")
+    def prepare(usual: Callable[[Any], bool], self: Any) -> bool:
+        return usual(self) or bool(self._use_orig_params)
+
+
 def after_c10d() -> None:
     module: Any = sys.modules["torch.distributed.distributed_c10d"]
     real_gloo = module.ProcessGroupGloo
