@@ -154,7 +154,7 @@ class Kernel {
   /// Fills `output`, and returns the logarithm of each row's sum of exponentials.
   Tensor forward(const Tensor& output) {
     Tensor sums = at::empty(shape_with(1), at::kFloat);
-    for_each_block([&](const auto& rows, Tensor scores, const Tensor& kept) {
+    for_each_block([&](const auto& rows, const Tensor& scores, const Tensor& kept) {
       rows(sums).copy_(log_sums_of(scores));
       scores.sub_(rows(sums)).exp_();
       if (kept.defined()) scores.mul_(kept);
@@ -169,7 +169,7 @@ class Kernel {
     const Tensor expected = (d_output * output).sum(-1, /*keepdim=*/true);
     Gradients d{at::empty_like(query_), at::zeros_like(key_), at::zeros_like(value_),
                 of_bias ? at::empty(bias_.sizes(), bias_.options()) : Tensor()};
-    for_each_block([&](const auto& rows, Tensor weights, const Tensor& kept) {
+    for_each_block([&](const auto& rows, const Tensor& weights, const Tensor& kept) {
       weights.sub_(sums.numel() > 0 ? rows(sums).unsqueeze(-1) : log_sums_of(weights)).exp_();
       d.value += (kept.defined() ? weights * kept : weights).mT().matmul(rows(d_output));
       Tensor d_scores = rows(d_output).matmul(value_.mT());
