@@ -153,3 +153,14 @@ def test_memory_that_was_never_written_is_the_same_in_each_run(size):
     for _ in range(3):
         torch.full((size,), torch.nan, device="cuda")
         assert not torch.empty(size, device="cuda").any()
+
+
+@pytest.mark.lockstep
+def test_a_fork_knows_whether_its_parent_has_used_a_gpu():
+    def ask():
+        with torch.multiprocessing.get_context("fork").Pool(1) as pool:
+            return pool.apply(torch.cuda._is_in_bad_fork)
+
+    assert not ask()
+    torch.ones(1, device="cuda")
+    assert ask()

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import enum
+import functools
 import types
 import uuid
 from typing import Any
@@ -101,7 +102,7 @@ def install() -> None:
     )
     provide(
         init=_require_a_gpu,
-        isInBadFork=lambda: native.holds("is_bad_fork"),
+        isInBadFork=functools.partial(native.holds, "is_bad_fork"),  # Programs pickle it.
         getDeviceCount=_count,
         getDevice=C._accelerator_getDeviceIndex,
         setDevice=C._accelerator_setDeviceIndex,
