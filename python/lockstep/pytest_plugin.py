@@ -7,6 +7,7 @@ pytest --lockstep-gpus 2                 # A whole suite, in a process that sees
 import os
 import sys
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -53,6 +54,20 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
+def _worker_of(session: pytest.Session) -> marked_tests.Worker:
+    return session.config.stash.setdefault(_worker, marked_tests.Worker(session))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> None:
+    """Lets the worker import the suite while this process does."""
+    is_elsewhere = marked_tests.ADDRESS in os.environ or marked_tests.INSIDE in os.environ
+    if is_elsewhere or parent.config.option.collectonly:
+        return
+    if b"mark.lockstep" in module_path.read_bytes():
+        _worker_of(parent.session).start()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session: pytest.Session) -> None:
     if marked_tests.ADDRESS in os.environ:
@@ -67,8 +82,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     if not item.get_closest_marker("lockstep") or marked_tests.INSIDE in os.environ:
         return None
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-    worker = item.config.stash.setdefault(_worker, marked_tests.Worker(item.session))
-    for report in worker.run(item):
+    for report in _worker_of(item.session).run(item):
         item.ihook.pytest_runtest_logreport(report=report)
     item.session._setupstate.teardown_exact(nextitem)  # What earlier tests have set up here.
     item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)

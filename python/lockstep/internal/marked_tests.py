@@ -102,7 +102,9 @@ class Worker:
         self._session = session
         self._process: subprocess.Popen[bytes] | None = None
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        if self._process is not None:
+            return
         invocation = self._session.config.invocation_params
         simulate = [find_command(), "simulate", "--keep-going", f"--gpus={_MOST_GPUS}", "--"]
         own, theirs = socket.socketpair()
@@ -125,8 +127,7 @@ class Worker:
         except (TypeError, ValueError) as error:
             return _with_call(item, f"The marker lockstep is wrong: {error}.")
         start = time.monotonic()
-        if self._process is None:
-            self._start()
+        self.start()
         try:
             self._connection.send((item.nodeid, marker))
             ran = self._connection.recv()
