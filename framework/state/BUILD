@@ -5,12 +5,14 @@ lockstep_library(
     srcs = [
         "internal/archive.cc",
         "internal/deferred.cc",
+        "part.cc",
         "pickle.cc",
         "state.cc",
     ],
     hdrs = [
         "internal/archive.h",
         "internal/deferred.h",
+        "part.h",
         "pickle.h",
         "state.h",
     ],

@@ -109,4 +109,32 @@ void Strategy::load_optimizer_state(torch::optim::Optimizer& optimizer, const St
   internal::load_optimizer_state(optimizer, state);
 }
 
+std::vector<HeldTensor> Strategy::held_weights() {
+  std::vector<HeldTensor> held;
+  for (const auto& [name, tensor] : internal::named_tensors(*module_)) {
+    held.push_back({name, Part::all_of(tensor.sizes()), tensor.detach()});
+    held.back().part.first = ranks_.rank() == 0;
+  }
+  return held;
+}
+
+HeldState Strategy::held_state(const torch::optim::Optimizer& optimizer) {
+  const auto* sharded = dynamic_cast<const ZeroRedundancyOptimizer*>(&optimizer);
+  HeldState held{.state = internal::optimizer_state(optimizer)};
+  for (const at::Tensor& parameter : parameters_of(optimizer)) {
+    const bool holds = sharded == nullptr || sharded->owns(std::ssize(held.parts));
+    held.parts.push_back((holds ? Part::all_of : Part::none_of)(parameter.sizes()));
+    held.parts.back().first = sharded != nullptr || ranks_.rank() == 0;
+  }
+  return held;
+}
+
+void Strategy::load_held_state(torch::optim::Optimizer& optimizer, const State& state) {
+  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  const auto shaped = [&](int64_t index, const at::Tensor& values) {
+    return values.numel() == 0 ? values : values.reshape(parameters[index].sizes());
+  };
+  load_optimizer_state(optimizer, internal::map_optimizer_state(state, shaped));
+}
+
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include "lockstep/framework/collectives/communicator.h"
 #include "lockstep/framework/module/module.h"
 #include "lockstep/framework/plan/plan.h"
+#include "lockstep/framework/state/part.h"
 #include "lockstep/framework/strategies/strategy_options.h"
 
 namespace lockstep {
@@ -16,6 +17,13 @@ struct BackwardOptions {
   /// False while gradients accumulate: the ranks then need not exchange them.
   bool reduce = true;
   bool retain_graph = false;
+};
+
+/// What one rank has of an optimizer's state.
+struct HeldState {
+  /// As optimizer_state lays it out, but each tensor has only the elements of its parameter's part.
+  State state;
+  std::vector<Part> parts;  ///< By the parameter's number.
 };
 
 /// The Trainer calls connect() once. Each of its methods then calls place(), wrap() if it fits, the
@@ -84,6 +92,16 @@ class Strategy {
   virtual void load_weights(const State& weights);
   virtual State optimizer_state(const torch::optim::Optimizer& optimizer);
   virtual void load_optimizer_state(torch::optim::Optimizer& optimizer, const State& state);
+
+  // The same without gathering: each rank's own parts.
+
+  /// Every parameter and buffer, in the order of state_dict, also those of which it has nothing.
+  virtual std::vector<HeldTensor> held_weights();
+  /// Every rank must call it after writing into the held values.
+  virtual void weights_changed() {}
+  virtual HeldState held_state(const torch::optim::Optimizer& optimizer);
+  /// Each tensor of `state` has the elements of its parameter's part, in any shape.
+  virtual void load_held_state(torch::optim::Optimizer& optimizer, const State& state);
 
  protected:
   Module& module() const { return *module_; }
