@@ -31,6 +31,20 @@ bool may_take(int64_t bytes, int64_t block) {
          bytes <= (block + kRounding - 1) / kRounding * kRounding;
 }
 
+/// The common case: a kernel that follows only kernels of its own stream, and stands for the last
+/// one or for all. Returns the access to replace, or null.
+Access* superseded(History& history, const Access& kernel) {
+  for (const Access& each : history) {
+    if (each.stream != kernel.stream || each.call) return nullptr;
+    if (kernel.writes && !kernel.region.contains(each.region)) return nullptr;
+  }
+  if (kernel.writes && !history.empty()) history.erase(history.begin() + 1, history.end());
+  if (history.empty() || (!kernel.writes && history.size() == 1 && history.back().writes))
+    return &history.emplace_back(Access{.region = Region(0)});
+  Access& last = history.back();
+  return kernel.writes || (!last.writes && kernel.region.contains(last.region)) ? &last : nullptr;
+}
+
 Race::Side side_of(const Access& access) {
   if (access.call)
     return {.name = access.call->describe(), .writes = access.writes, .is_collective = true};
@@ -55,10 +69,15 @@ void Races::note(History& history, Access access) {
     --places_left_;
     access.stack = take_stack();
   }
+  auto lock = order_.lock();
+  if (Access* place = access.stream && !access.call ? superseded(history, access) : nullptr) {
+    access.tick = ++access.stream->tick;
+    *place = std::move(access);
+    return;
+  }
   Mark needed;
   Mark ended_unseen;
   std::vector<Race> races;
-  auto lock = order_.lock();
   drop_if(history, [&](const Access& earlier) {
     if (is_finished(earlier)) return true;
     if (!earlier.writes && !access.writes) {

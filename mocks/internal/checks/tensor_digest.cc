@@ -40,7 +40,7 @@ bool has_values(const at::Tensor& tensor) {
 }
 
 at::Tensor on_host(const at::Tensor& tensor) {
-  if (tensor.is_cpu() && tensor.is_contiguous()) return tensor;
+  if (tensor.is_contiguous()) return tensor.is_cpu() ? tensor : cpu_alias(tensor);  // No operator.
   const NoAccess only_looks;
   return cpu_alias(tensor).contiguous();
 }
