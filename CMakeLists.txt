@@ -5,7 +5,7 @@ file(STRINGS framework/version.h version REGEX "kVersion")
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(Lockstep VERSION ${version} LANGUAGES CXX)
 
-option(LOCKSTEP_HARNESS "Build Lockstep::testing, which needs GoogleTest, yaml-cpp and JSON" ON)
+option(LOCKSTEP_HARNESS "Build Lockstep::testing, which needs GoogleTest and yaml-cpp" ON)
 option(LOCKSTEP_COMMAND "With the harness, build the lockstep command" ${PROJECT_IS_TOP_LEVEL})
 set(LOCKSTEP_TESTS "" CACHE STRING "Which of Lockstep's own tests to build: all, gpu or none")
 
@@ -21,6 +21,7 @@ if(NOT TARGET torch)
   find_package(Torch 2.10 REQUIRED)
 endif()
 find_package(Threads REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
 # PyTorch ships fmt's headers among its own, and another copy would be hidden by those.
 find_path(LOCKSTEP_FMT_INCLUDE_DIR fmt/format.h HINTS ${TORCH_INCLUDE_DIRS} REQUIRED)
 
@@ -79,7 +80,8 @@ target_include_directories(lockstep_framework
   PRIVATE framework/host/internal/gloo_declarations)
 target_include_directories(lockstep_framework SYSTEM
   PUBLIC "$<BUILD_INTERFACE:${TORCH_INCLUDE_DIRS};${LOCKSTEP_FMT_INCLUDE_DIR}>")
-target_link_libraries(lockstep_framework PUBLIC torch_cpu c10 Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(lockstep_framework PUBLIC torch_cpu c10 Threads::Threads ${CMAKE_DL_LIBS}
+  PRIVATE "$<BUILD_INTERFACE:nlohmann_json::nlohmann_json>")
 target_precompile_headers(lockstep_framework
   PRIVATE <fmt/ranges.h> <torch/torch.h> <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
 
@@ -100,7 +102,6 @@ if(LOCKSTEP_HARNESS)
     find_package(GTest CONFIG REQUIRED)
   endif()
   find_package(yaml-cpp 0.8 REQUIRED)
-  find_package(nlohmann_json 3.11 REQUIRED)
   lockstep_library(harness STATIC ${lockstep_harness_sources})
   target_link_libraries(lockstep_harness PUBLIC lockstep_framework GTest::gmock
     PRIVATE yaml-cpp::yaml-cpp "$<BUILD_INTERFACE:nlohmann_json::nlohmann_json>")

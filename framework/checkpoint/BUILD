@@ -2,17 +2,17 @@ load("//tools/build:defs.bzl", "lockstep_library")
 
 lockstep_library(
     name = "checkpoint",
-    srcs = [
-        "internal/file.cc",
-        "internal/generators.cc",
-        "weights.cc",
-    ],
-    hdrs = [
-        "internal/file.h",
-        "internal/fit.h",
-        "internal/generators.h",
-        "weights.h",
-    ],
+    srcs = glob(
+        [
+            "*.cc",
+            "internal/*.cc",
+        ],
+        exclude = ["*_test.cc"],
+    ),
+    hdrs = glob([
+        "*.h",
+        "internal/*.h",
+    ]),
     visibility = ["//visibility:public"],
     deps = [
         "//framework:digest",

@@ -18,39 +18,42 @@ State state_dict(const torch::nn::Module& module) {
   return weights;
 }
 
-void internal::check_state_dict(const torch::nn::Module& module, const State& weights) {
-  const State own = state_dict(module);
-  std::vector<std::string> problems;
-  for (const std::string& name : own.keys()) {
-    if (!weights.contains(name)) {
-      problems.push_back(fmt::format("{} is missing", name));
-      continue;
-    }
-    const auto saved = weights.get<at::Tensor>(name).sizes().vec();
-    const auto wanted = own.get<at::Tensor>(name).sizes().vec();
-    if (saved != wanted) {
-      problems.push_back(
-          fmt::format("{} has shape {}, but the module's has {}", name, saved, wanted));
-    }
-  }
-  for (const std::string& name : weights.keys()) {
-    if (!own.contains(name)) problems.push_back(fmt::format("{} is not in the module", name));
-  }
-  if (problems.empty()) return;
-  constexpr size_t kMostShown = 8;
-  if (problems.size() > kMostShown) {
-    problems[kMostShown - 1] = fmt::format("and {} more", problems.size() - kMostShown + 1);
-    problems.resize(kMostShown);
-  }
-  throw CheckpointError(fmt::format("The weights do not fit: {}.", fmt::join(problems, "; ")));
+void load_state_dict(torch::nn::Module& module, const State& weights) {
+  const std::vector<HeldTensor> held = internal::whole_tensors(module);
+  internal::match_weights(module, held, std::make_shared<internal::WeightsSource>(weights),
+                          {.optional = {}})
+      .fill(held);
 }
 
-void load_state_dict(torch::nn::Module& module, const State& weights) {
-  internal::check_state_dict(module, weights);
-  const State own = state_dict(module);
-  for (const std::string& name : own.keys()) {
-    own.get<at::Tensor>(name).copy_(weights.get<at::Tensor>(name));
-  }
+std::string LoadReport::summary() const {
+  constexpr size_t kMostShown = 8;
+  std::vector<std::string> problems;
+  const auto list = [&](const auto& items, std::string_view more, const auto& describe) {
+    for (size_t i = 0; i < std::min(items.size(), kMostShown); ++i) {
+      problems.push_back(describe(items[i]));
+    }
+    if (items.size() <= kMostShown) return;
+    problems.push_back(fmt::format("and {} more {}", items.size() - kMostShown, more));
+  };
+  list(missing, "missing", [](const std::string& name) { return name + " is missing"; });
+  list(mismatched, "unlike the module's",
+       [](const Mismatch& each) { return each.name + " " + each.reason; });
+  list(unexpected, "not in the module",
+       [](const std::string& name) { return name + " is not in the module"; });
+  return fmt::format("{}", fmt::join(problems, "; "));
+}
+
+LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path,
+                        const LoadOptions& options) {
+  const internal::WeightsSourcePtr source = internal::open_weights(path);
+  const std::vector<HeldTensor> held = internal::whole_tensors(module);
+  internal::WeightsMatch match;
+  internal::naming_file(path, [&] {
+    match = internal::match_weights(module, held, source, options);
+    match.verify(held);
+  });
+  match.fill(held);
+  return match.report;
 }
 
 void load_from_checkpoint(torch::nn::Module& module, const std::filesystem::path& path) {

@@ -32,7 +32,10 @@ lockstep_library(
         "internal/descriptor.h",
     ],
     torch = False,
-    deps = ["//framework:errors"],
+    deps = [
+        "//framework:errors",
+        "//framework:overrides",
+    ],
 )
 
 lockstep_library(

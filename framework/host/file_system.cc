@@ -1,6 +1,7 @@
 #include "lockstep/framework/host/file_system.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/internal/descriptor.h"
+#include "lockstep/framework/internal/overrides.h"
 
 namespace lockstep {
 namespace {
@@ -23,7 +25,63 @@ using internal::Descriptor;
   throw IoError(fmt::format("Cannot {} {}: {}.", action, path.string(), cause.message()));
 }
 
+class FileInMemory final : public OpenFile {
+ public:
+  explicit FileInMemory(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  int64_t size() const override { return std::ssize(bytes_); }
+  void read(int64_t offset, std::span<char> into) const override {
+    bytes_.copy(into.data(), into.size(), offset);
+  }
+
+ private:
+  std::string bytes_;
+};
+
+/// It keeps no descriptor, since a checkpoint may have more files than a process may hold open.
+class FileOnDisk final : public OpenFile {
+ public:
+  FileOnDisk(const std::filesystem::path& place, std::filesystem::path name)
+      : place_(std::filesystem::absolute(place)), name_(std::move(name)) {
+    if (::stat(place_.c_str(), &opened_) != 0) fail("read", name_);
+  }
+
+  int64_t size() const override { return opened_.st_size; }
+  void read(int64_t offset, std::span<char> into) const override {
+    const Descriptor file(::open(place_.c_str(), O_RDONLY | O_CLOEXEC));
+    struct stat now{};
+    if (!file.valid() || ::fstat(file.get(), &now) != 0) fail("read", name_);
+    bool same = now.st_ino == opened_.st_ino && now.st_size == opened_.st_size;
+    while (same && !into.empty()) {
+      const ssize_t count = ::pread(file.get(), into.data(), into.size(), offset);
+      if (count < 0 && errno != EINTR) fail("read", name_);
+      if (count < 0) continue;
+      same = count > 0;
+      offset += count;
+      into = into.subspan(count);
+    }
+    if (same) return;
+    throw IoError(
+        fmt::format("Cannot read {}: it has changed since it was opened.", name_.string()));
+  }
+
+ private:
+  std::filesystem::path place_;
+  std::filesystem::path name_;
+  struct stat opened_{};
+};
+
 }  // namespace
+
+std::unique_ptr<OpenFile> OpenFile::of(std::string bytes) {
+  return std::make_unique<FileInMemory>(std::move(bytes));
+}
+
+bool FileSystem::is_folder(const Path& path) try {
+  return !list(path).empty();
+} catch (const IoError&) {
+  return false;
+}
 
 bool DiskFileSystem::exists(const Path& path) {
   return ::access((base_ / path).c_str(), F_OK) == 0;
@@ -94,6 +152,26 @@ void DiskFileSystem::rename(const Path& from, const Path& to) {
 
 void DiskFileSystem::remove(const Path& path) {
   if (::unlink((base_ / path).c_str()) != 0 && errno != ENOENT) fail("remove", path);
+}
+
+std::unique_ptr<OpenFile> DiskFileSystem::open(const Path& path) {
+  // What a derived class reads need not be what is on the disk. A pipe has no ranges.
+  std::error_code error;
+  if (internal::overrides<FileSystem>(*this, DiskFileSystem(), &FileSystem::read) ||
+      !std::filesystem::is_regular_file(base_ / path, error)) {
+    return FileSystem::open(path);
+  }
+  return std::make_unique<FileOnDisk>(base_ / path, path);
+}
+
+bool DiskFileSystem::is_folder(const Path& path) {
+  std::error_code error;
+  return std::filesystem::is_directory(base_ / path, error);
+}
+
+void DiskFileSystem::remove_folder(const Path& folder) {
+  if (::rmdir((base_ / folder).c_str()) == 0 || errno == ENOENT || errno == ENOTEMPTY) return;
+  fail("remove", folder);
 }
 
 void write_atomically(FileSystem& files, const std::filesystem::path& path,

@@ -1,15 +1,32 @@
 // The files that a job reads and writes: checkpoints and logs.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace lockstep {
 
-/// Every failure is an IoError that names the path and the cause.
+/// A file of which any range can be read. It may outlive the FileSystem that opened it.
+class OpenFile {
+ public:
+  /// One whose bytes are in memory.
+  static std::unique_ptr<OpenFile> of(std::string bytes);
+
+  virtual ~OpenFile() = default;
+
+  virtual int64_t size() const = 0;
+  /// Fills `into`. The range must lie within size().
+  virtual void read(int64_t offset, std::span<char> into) const = 0;
+};
+
+/// Every failure is an IoError that names the path and the cause. A job that saves checkpoints in
+/// the background calls it from two threads at once.
 class FileSystem {
  public:
   using Path = std::filesystem::path;
@@ -31,6 +48,13 @@ class FileSystem {
   virtual void rename(const Path& from, const Path& to) = 0;
   /// Does nothing if the file does not exist.
   virtual void remove(const Path& path) = 0;
+
+  /// By default it reads the whole file into memory.
+  virtual std::unique_ptr<OpenFile> open(const Path& path) { return OpenFile::of(read(path)); }
+  /// By default, whether it lists any name.
+  virtual bool is_folder(const Path& path);
+  /// Does nothing unless the folder exists and is empty.
+  virtual void remove_folder(const Path& /*folder*/) {}
 };
 
 /// The disk. Relative paths start at `base`, and errors name them as they were given.
@@ -47,6 +71,10 @@ class DiskFileSystem : public FileSystem {
   void sync(const Path& path) override;
   void rename(const Path& from, const Path& to) override;
   void remove(const Path& path) override;
+  /// Reading fails once the file has been replaced.
+  std::unique_ptr<OpenFile> open(const Path& path) override;
+  bool is_folder(const Path& path) override;
+  void remove_folder(const Path& folder) override;
 
  private:
   void put(const Path& path, std::string_view bytes, int flags);

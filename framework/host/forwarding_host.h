@@ -30,6 +30,9 @@ class ForwardingHost : public Host {
   void relaunch(const std::vector<Child>& children) override { target_->relaunch(children); }
   std::string spawn(const Spawn& spawn) override { return target_->spawn(spawn); }
   bool replaying() const override { return target_->replaying(); }
+  std::function<void()> start_background(std::function<void()> work) override {
+    return target_->start_background(std::move(work));
+  }
   int run_command(const std::vector<std::string>& arguments) override {
     return target_->run_command(arguments);
   }

@@ -154,6 +154,10 @@ class RealHost final : public Host, private Observer {
 
 }  // namespace
 
+std::function<void()> Host::start_background(std::function<void()> work) {
+  return [thread = std::make_shared<std::thread>(std::move(work))] { thread->join(); };
+}
+
 Host& current_host() {
   if (Host* scoped = internal::Inherited<Host>::current()) return *scoped;
   // Never destroyed: its store must serve the children until they have ended, after main returns.

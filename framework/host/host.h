@@ -74,6 +74,9 @@ class Host : public Machine {
   virtual std::string spawn(const Spawn& spawn) = 0;
   /// Whether this is a worker on its way to its call. What it would write has been written.
   virtual bool replaying() const = 0;
+  /// Starts `work` on another thread, and returns a function that waits for its end, and that must
+  /// be called. Of the host, `work` may use only files(). It must let no std::exception escape.
+  virtual std::function<void()> start_background(std::function<void()> work);
   /// Runs a program from PATH, without a shell, and returns its exit status.
   virtual int run_command(const std::vector<std::string>& arguments) = 0;
 

@@ -4,6 +4,7 @@ lockstep_library(
     name = "state",
     srcs = [
         "internal/archive.cc",
+        "internal/checksum.cc",
         "internal/deferred.cc",
         "part.cc",
         "pickle.cc",
@@ -11,6 +12,7 @@ lockstep_library(
     ],
     hdrs = [
         "internal/archive.h",
+        "internal/checksum.h",
         "internal/deferred.h",
         "part.h",
         "pickle.h",

@@ -6,11 +6,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
 #include "lockstep/framework/accelerators/accelerator.h"
 #include "lockstep/framework/callbacks/callback.h"
+#include "lockstep/framework/checkpoint/checkpoint_options.h"
 #include "lockstep/framework/cluster/cluster_environment.h"
 #include "lockstep/framework/devices/devices.h"
 #include "lockstep/framework/loggers/logger.h"
@@ -47,14 +49,25 @@ struct StrategyChoice {
   std::shared_ptr<Strategy> object;
 };
 
-/// True for a CsvLogger, false for none, or an object of your own.
+/// True for a CsvLogger, false for none, a logger, or several in braces.
 struct LoggerChoice {
   LoggerChoice(std::same_as<bool> auto on) : enabled(on) {}
   template <std::derived_from<Logger> T>
   LoggerChoice(std::shared_ptr<T> own) : enabled(own != nullptr), object(std::move(own)) {}
+  LoggerChoice(const std::vector<std::shared_ptr<Logger>>& several) : enabled(false) {
+    for (const auto& logger : several) {
+      if (!logger) continue;
+      (std::exchange(enabled, true) ? others.emplace_back() : object) = logger;
+    }
+  }
+  template <std::derived_from<Logger>... T>
+    requires(sizeof...(T) > 1)
+  LoggerChoice(std::shared_ptr<T>... several)
+      : LoggerChoice(std::vector<std::shared_ptr<Logger>>{std::move(several)...}) {}
 
   bool enabled;
-  std::shared_ptr<Logger> object;
+  std::shared_ptr<Logger> object;  ///< The first. Checkpoints go to its folder.
+  std::vector<std::shared_ptr<Logger>> others;
 };
 
 /// A whole number counts each rank's batches. Any other is a fraction of them, so 1.0 means all.
@@ -113,6 +126,9 @@ struct TrainerOptions {
   /// From on_train_start on, ranks with different data draw different random numbers, such as
   /// dropout masks. They follow from the seed, and leave the order of the samples as it is.
   bool seed_each_rank = false;
+
+  /// How every checkpoint and snapshot is written.
+  CheckpointOptions checkpoint;
 };
 
 }  // namespace lockstep

@@ -74,6 +74,7 @@ void naming_file(const std::filesystem::path& path, const std::function<void()>&
   try {
     action();
   } catch (const CheckpointError& error) {
+    if (std::string_view(error.what()).starts_with("Cannot load ")) throw;
     throw CheckpointError(fmt::format("Cannot load {}. {}", path.string(), error.what()));
   }
 }

@@ -28,7 +28,7 @@ void write_dictionary(const std::filesystem::path& path, const State& contents,
                       DeferredTensors& deferred, const Communicator& ranks, bool may_write,
                       CallSite site);
 
-/// Runs `action`, and puts the file's name in front of any CheckpointError.
+/// Runs `action`, and puts the file's name in front of any CheckpointError that names none.
 void naming_file(const std::filesystem::path& path, const std::function<void()>& action);
 
 /// Runs `action` on rank 0 while the others wait. If it throws, every rank does.

@@ -41,7 +41,8 @@ class RankFiles final : public FileSystem {
     if (!take_turn()) return;
     // In two halves, since other processes can see a file that is being written.
     disk_.write(path, bytes.substr(0, bytes.size() / 2));
-    const bool is_checkpoint = bytes.starts_with("PK");  // A zip archive, as no log is.
+    // No log is a zip archive.
+    const bool is_checkpoint = bytes.starts_with("PK") || path.extension() == ".safetensors";
     if (is_checkpoint && !rank_.before_death_in_checkpoint.empty()) {
       for (const auto& last_act : rank_.before_death_in_checkpoint) last_act();
       rank_.die("It was killed by SIGKILL while writing " + path.string() + ".");
@@ -58,6 +59,17 @@ class RankFiles final : public FileSystem {
   }
   void remove(const Path& path) override {
     if (take_turn()) disk_.remove(path);
+  }
+  std::unique_ptr<OpenFile> open(const Path& path) override {
+    take_turn();
+    return disk_.open(path);
+  }
+  bool is_folder(const Path& path) override {
+    take_turn();
+    return disk_.is_folder(path);
+  }
+  void remove_folder(const Path& folder) override {
+    if (take_turn()) disk_.remove_folder(folder);
   }
 
  private:

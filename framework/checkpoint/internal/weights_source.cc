@@ -1,0 +1,30 @@
+#include "lockstep/framework/checkpoint/internal/weights_source.h"
+
+namespace lockstep::internal {
+
+WeightsSource::WeightsSource(const State& weights) {
+  for (const std::string& name : weights.keys()) {
+    (*this)[name] = StoredTensor::in_memory(weights.get<at::Tensor>(name));
+  }
+}
+
+StoredTensor& WeightsSource::operator[](const std::string& name) {
+  if (!contains(name)) names_.push_back(name);
+  return tensors_[name];
+}
+
+at::Tensor WeightsSource::read(const std::string& name, const Part& part) const {
+  at(name).verify(part, name);
+  return at(name).read(part);
+}
+
+State WeightsSource::read_all() const {
+  State weights;
+  for (const std::string& name : names_) {
+    const std::vector<int64_t>& shape = at(name).shape;
+    weights.set(name, read(name, Part::all_of(shape)).view(shape));
+  }
+  return weights;
+}
+
+}  // namespace lockstep::internal
