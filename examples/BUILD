@@ -26,10 +26,28 @@ scenario_test(
     deps = [":regressor"],
 )
 
+lockstep_library(
+    name = "llama",
+    hdrs = ["llama.h"],
+    visibility = ["//tools/benchmarks:__pkg__"],
+    deps = ["//framework"],
+)
+
 lockstep_binary(
     name = "language_model",
     srcs = ["language_model.cc"],
-    deps = ["//framework"],
+    data = ["//:manual"],
+    deps = [":llama"],
+)
+
+lockstep_test(
+    name = "llama_test",
+    size = "medium",
+    tags = ["gpu_tests"],
+    deps = [
+        ":llama",
+        "//testing:support",
+    ],
 )
 
 lockstep_test(

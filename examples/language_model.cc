@@ -1,89 +1,79 @@
-// Trains a small transformer to continue counting sequences, with ZeRO stage 3 on two processes.
+// Trains a small Llama to predict the next byte of English text, sharded over two processes, and
+// shows its loss on text that it has not seen. By default the text is this project's manual.
 //
-//   tools/bazel run //examples:language_model
+//   tools/bazel run //examples:language_model -- [FILE...]
 
 #include <iostream>
 
-#include "lockstep/framework/lockstep.h"
+#include "lockstep/examples/llama.h"
 
 namespace {
 
-namespace nn = torch::nn;
-
-constexpr int64_t kVocabulary = 16;
-constexpr int64_t kLength = 8;
-constexpr int64_t kWidth = 32;
-
-struct Embed : nn::Module {
-  torch::Tensor forward(const torch::Tensor& ids) { return tokens(ids) + positions; }
-
-  nn::Embedding tokens = register_module("tokens", nn::Embedding(kVocabulary, kWidth));
-  torch::Tensor positions = register_parameter("positions", torch::randn({kLength, kWidth}));
-};
-
-struct CausalBlock : nn::Module {
-  torch::Tensor forward(const torch::Tensor& x) {
-    const torch::Tensor mask = torch::full({kLength, kLength}, -INFINITY, x.options()).triu(1);
-    return layer(x.transpose(0, 1), mask).transpose(0, 1);
-  }
-
-  nn::TransformerEncoderLayer layer = register_module(
-      "layer", nn::TransformerEncoderLayer(
-                   nn::TransformerEncoderLayerOptions(kWidth, 4).dim_feedforward(64).dropout(0)));
-};
+constexpr int64_t kLength = 64;
+constexpr int64_t kSteps = 300;
+constexpr int64_t kWarmUpSteps = 20;
 
 class LanguageModel : public lockstep::Module {
  public:
   torch::Tensor training_step(const lockstep::Batch& batch, int64_t /*index*/) override {
-    torch::Tensor value = loss(batch);
-    log("loss", value, {.prog_bar = true});
-    return value;
+    return loss_of(batch["text"]);
   }
-  void test_step(const lockstep::Batch& batch, int64_t /*index*/) override {
-    log("test_loss", loss(batch));
+  void validation_step(const lockstep::Batch& batch, int64_t /*index*/) override {
+    log("held_out_loss", loss_of(batch["text"]), {.prog_bar = true});
   }
   lockstep::Optimizers configure_optimizers() override {
-    return torch::optim::AdamW(parameters(), 0.005);
+    const auto adam = llama::make_adamw(*this, 0.006);
+    const auto cosine = std::make_shared<lockstep::CosineAnnealingLR>(
+        adam, lockstep::CosineAnnealingLROptions{.t_max = kSteps - kWarmUpSteps});
+    return {adam,
+            std::make_shared<lockstep::WarmUp>(cosine, lockstep::WarmUpOptions{kWarmUpSteps}),
+            {.interval = lockstep::Interval::kStep}};
   }
 
  private:
-  // The first token says nothing about the stride, so its prediction is left out.
-  torch::Tensor loss(const lockstep::Batch& batch) {
-    const torch::Tensor& text = batch["text"];
-    const torch::Tensor scores = net_->forward(text.slice(1, 0, kLength));
-    return torch::cross_entropy_loss(scores.slice(1, 1).flatten(0, 1), text.slice(1, 2).flatten());
+  torch::Tensor loss_of(const torch::Tensor& text) {
+    return llama::causal_lm_loss(net_(text, torch::ones_like(text)), text);
   }
 
-  // Stage 3 gathers one of these layers at a time.
-  std::shared_ptr<lockstep::Sequential> net_ =
-      register_module("net", std::make_shared<lockstep::Sequential>(
-                                 std::make_shared<Embed>(), std::make_shared<CausalBlock>(),
-                                 std::make_shared<CausalBlock>(), nn::Linear(kWidth, kVocabulary)));
+  llama::ForCausalLM net_ = register_module(
+      "net", llama::ForCausalLM(llama::Config{
+                 .vocab_size = 256, .hidden_size = 64, .intermediate_size = 192, .num_layers = 4}));
 };
 
-// Each text counts from somewhere, in strides of 1 or 2.
-lockstep::Batch texts(int64_t count) {
-  const torch::Tensor start = torch::randint(kVocabulary, {count, 1}, torch::kLong);
-  const torch::Tensor stride = torch::randint(1, 3, {count, 1}, torch::kLong);
-  return {{"text", (start + stride * torch::arange(kLength + 1)) % kVocabulary}};
+/// A row for each passage.
+torch::Tensor read_passages(std::vector<std::filesystem::path> files) {
+  if (files.empty()) files.assign(std::filesystem::directory_iterator("docs"), {});
+  std::ranges::sort(files);
+  std::string text;
+  for (const auto& file : files) text += lockstep::DiskFileSystem().read(file);
+  const int64_t passages = std::ssize(text) / kLength;
+  if (passages < 100) throw std::runtime_error("The text needs at least 6,400 bytes.");
+  return torch::from_blob(text.data(), {passages, kLength}, torch::kByte).to(torch::kLong);
 }
 
 }  // namespace
 
-int main() try {
+int main(int count, char** arguments) try {
   lockstep::seed_everything(0);
-  LanguageModel model;
+  const torch::Tensor passages = read_passages({arguments + 1, arguments + count});
+  const int64_t held_out = passages.size(0) / 20;
+  const lockstep::DataLoader training(lockstep::Batch{{"text", passages.slice(0, held_out)}},
+                                      {.batch_size = 8, .shuffle = true});
+  const lockstep::DataLoader validation(lockstep::Batch{{"text", passages.slice(0, 0, held_out)}},
+                                        {.batch_size = 32});
+
+  const auto model = lockstep::without_storage([] { return std::make_shared<LanguageModel>(); });
   lockstep::Trainer trainer({.devices = 2,
-                             .strategy = lockstep::StrategyOptions{.name = "zero", .stage = 3},
-                             .max_epochs = 3,
+                             .strategy = "mesh",
+                             .max_steps = kSteps,
                              .gradient_clip_val = 1,
                              .logger = false,
                              .enable_checkpointing = false});
-  trainer.fit(model, lockstep::DataLoader(texts(1536), {.batch_size = 16, .shuffle = true}));
-  const double loss =
-      trainer.test(model, lockstep::DataLoader(texts(101), {.batch_size = 25})).at("test_loss");
-  if (trainer.is_global_zero()) std::cout << "Perplexity: " << std::exp(loss) << '\n';
-  return loss < 0.4 ? 0 : 1;  // Without attention to earlier tokens it could not get below 0.69.
+  const double before = trainer.validate(*model, validation).at("held_out_loss");
+  trainer.fit(*model, training, validation);
+  const double after = trainer.validate(*model, validation).at("held_out_loss");
+  if (trainer.is_global_zero()) std::cout << "Held-out loss: " << before << " -> " << after << '\n';
+  return after < before / 2 ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

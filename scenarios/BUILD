@@ -6,12 +6,14 @@ lockstep_library(
     srcs = [
         "internal/document.cc",
         "internal/schema.cc",
+        "internal/transformer_shape.cc",
         "internal/units.cc",
     ],
     hdrs = [
         "internal/document.h",
         "internal/fields.h",
         "internal/schema.h",
+        "internal/transformer_shape.h",
         "internal/units.h",
         "scenario_error.h",
     ],
@@ -38,6 +40,7 @@ lockstep_library(
         "internal/options.cc",
         "internal/overlap_mistakes.cc",
         "internal/report_json.cc",
+        "internal/transformer.cc",
         "scenario.cc",
     ],
     hdrs = [
@@ -49,6 +52,7 @@ lockstep_library(
         "internal/options.h",
         "internal/overlap_mistakes.h",
         "internal/report_json.h",
+        "internal/transformer.h",
         "registry.h",
         "scenario.h",
     ],
@@ -98,6 +102,10 @@ filegroup(
 lockstep_test(
     name = "scenario_test",
     size = "medium",
+    srcs = [
+        "scenario_test.cc",
+        "transformer_test.cc",
+    ],
     data = glob(["samples/*"]) + [":library"],
     deps = [
         ":format",

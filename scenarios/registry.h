@@ -19,6 +19,8 @@ struct DataShape {
   int64_t inputs = 32;
   int64_t outputs = 2;
   bool classes = false;  ///< Targets are class numbers below `outputs`, and not rows of that width.
+  /// If set, inputs and targets are rows of `inputs` token ids below it.
+  int64_t vocabulary = 0;
 };
 
 struct RegisteredModel {

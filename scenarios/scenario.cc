@@ -1,9 +1,6 @@
 #include "lockstep/scenarios/scenario.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 
 #include <fmt/format.h>
 
@@ -25,36 +22,29 @@ namespace {
 namespace fs = std::filesystem;
 using internal::Document;
 using internal::Json;
-
-// One byte past the limit is enough to refuse a file, however long it goes on.
-std::string read_text(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string text(internal::kMaxScenarioBytes + 1, '\0');
-  if (file) file.read(text.data(), std::ssize(text));
-  if (!file.is_open() || file.bad()) {
-    throw ScenarioError(path.string(), 0, fmt::format("cannot be read: {}.", std::strerror(errno)));
-  }
-  text.resize(file.gcount());
-  return text;
-}
+using internal::read_text;
 
 /// What every process of the job runs.
 void train(const Document& document, const Json& setup, const internal::ModelFacts& facts,
-           const internal::ScenarioData& data, const Events& events) {
+           const internal::ScenarioData& data, const Events& events, bool wants_weights) {
   if (!document.errors_for_job.empty())
     throw MisconfigurationError(document.errors_for_job.front());
   seed_everything(document.root.value("job_seed", uint64_t{0}));
   TrainerOptions options = internal::trainer_options(setup);
   if (document.root.contains("events")) options.callbacks.push_back(events.callback());
+  // Gathering a small transformer costs nothing, and lets the report compare the ranks.
+  constexpr int64_t kMostGathered = 4'000'000;
+  if (wants_weights || facts.parameters <= kMostGathered) options.strategy.options.gather_at_end = true;
   Trainer trainer(std::move(options));
-  if (facts.parameters * trainer.world_size() > internal::kMaxParametersOfAllRanks) {
+  const int64_t copies = internal::copies_of_model(facts, trainer);
+  if (facts.parameters > internal::kMaxParametersOfAllRanks / copies) {
     throw MisconfigurationError(fmt::format(
-        "{} ranks with {} parameters each are more than the {} that a scenario may hold.",
-        trainer.world_size(), facts.parameters, internal::kMaxParametersOfAllRanks));
+        "{} ranks with {} parameters each are more than the {} that a scenario may hold.", copies,
+        facts.parameters, internal::kMaxParametersOfAllRanks));
   }
 
   const bool in_double = trainer.plan().precision == PrecisionKind::kFloat64;
-  const std::shared_ptr<Module> model = internal::make_model(document, in_double);
+  const std::shared_ptr<Module> model = internal::make_model(document, facts, in_double);
   const bool own_data = !document.root.contains("data") && model->train_dataloader();
   FitOptions fit{.ckpt_path = "last"};
   if (!own_data) fit.train_dataloader = data.loader("train", in_double);
@@ -147,7 +137,9 @@ Scenario parse_scenario(const std::string& text, const std::string& file) {
   const auto document = std::make_shared<const Document>(
       internal::read_document(text, file, internal::scenario_schema()));
   internal::check_setup(*document);
-  internal::check_data(*document, internal::check_model(*document).shape);
+  const internal::ModelFacts facts = internal::check_model(*document);
+  internal::check_data(*document, facts.shape);
+  internal::check_weights_file(*document, facts);
   internal::read_events(*document);
   return {document->root.value("name", fs::path(file).stem().string()), file, document};
 }
@@ -198,15 +190,16 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
     setup = internal::setup_of(document, /*restarted=*/true);
     internal::apply_setup(setup, document, next);
   };
+  const Json& expect = internal::section(document.root, "expect");
+  const bool wants_weights = options.weights || expect.contains("weights");
   ScenarioResult result{scenario.name, scenario.file,
-                        run(run_options, [&] { train(document, setup, facts, data, events); })};
+                        run(run_options, [&] { train(document, setup, facts, data, events, wants_weights); })};
   result.mode = options.mode;
   const std::vector<Finding> missed = events.missed(result.report);
   std::ranges::copy(missed, std::back_inserter(result.report.findings));
   for (auto& [name, tensor] : result.report.weights) {
-    if (facts.parameters > 0) name.erase(0, internal::kLayersPrefix.size());
+    if (facts.parameters > 0 && !facts.transformer) name.erase(0, internal::kLayersPrefix.size());
   }
-  const Json& expect = internal::section(document.root, "expect");
   result.unmet =
       internal::find_unmet(expect, internal::report_json(result, expect.contains("weights")));
   internal::fail_for_missed(missed, expect, result);

@@ -41,6 +41,8 @@ struct ScenarioOptions {
   RunMode mode = default_mode();
   std::optional<uint64_t> seed;  ///< By default the file's.
   bool timeline = false;         ///< For a page or a trace.
+  /// Gathers even a large transformer at the end, so that the report has its weights.
+  bool weights = false;
 };
 
 struct ScenarioResult {

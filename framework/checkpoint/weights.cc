@@ -1,5 +1,7 @@
 #include "lockstep/framework/checkpoint/weights.h"
 
+#include <ranges>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,6 +9,7 @@
 #include "lockstep/framework/checkpoint/internal/fit.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/internal/shared_memory.h"
+#include "lockstep/framework/layers/internal/hollow.h"
 #include "lockstep/framework/module/hooks.h"
 
 namespace lockstep {
@@ -46,12 +49,28 @@ std::string LoadReport::summary() const {
 LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path,
                         const LoadOptions& options) {
   const internal::WeightsSourcePtr source = internal::open_weights(path);
-  const std::vector<HeldTensor> held = internal::whole_tensors(module);
+  std::vector<HeldTensor> held = internal::whole_tensors(module);
+  std::vector<HeldTensor> hollow;
   internal::WeightsMatch match;
   internal::naming_file(path, [&] {
     match = internal::match_weights(module, held, source, options);
+    // One without storage is read later, and only as far as the rank needs it.
+    std::erase_if(held, [&](const HeldTensor& each) {
+      if (!match.names.contains(each.name) || internal::hollow_of(each.values) == nullptr) return false;
+      hollow.push_back(each);
+      return true;
+    });
     match.verify(held);
+    for (const HeldTensor& each : hollow) {
+      if (std::ranges::count(match.untied | std::views::values, each.name) > 0) match.verify({each});
+    }
   });
+  for (const auto& [name, part, values] : hollow) {
+    *internal::hollow_of(values) = {[source, saved = match.names.at(name), dtype = values.scalar_type()](
+                                        const Part& wanted, uint64_t /*seed*/) {
+      return source->read(saved, wanted).to(dtype, /*non_blocking=*/false, /*copy=*/true);
+    }};
+  }
   match.fill(held);
   return match.report;
 }

@@ -40,6 +40,9 @@ struct JobFacts {
 struct Replicas {
   int group = 0;  ///< The same number on all of them.
   int count = 1;
+  /// Of the parameters with these names, only ranks with the same `slice` hold the same values.
+  int slice = 0;
+  std::span<const std::string> slices;
 };
 
 /// One rank's pass over one loader, for training or validation.

@@ -17,7 +17,7 @@ using torch::autograd::variable_list;
 
 at::Tensor summed(const at::Tensor& part, const Communicator& ranks, std::string_view purpose) {
   at::Tensor sum = part.clone(at::MemoryFormat::Contiguous);
-  ranks.all_reduce(sum, Communicator::Op::SUM, purpose, current_label().site);
+  ranks.all_reduce(sum, Communicator::Op::SUM, purpose, {});
   return sum;
 }
 

@@ -1,8 +1,9 @@
 #include "lockstep/framework/module/module.h"
 
+#include <ATen/ATen.h>
 #include <fmt/format.h>
 
-#include "lockstep/framework/errors.h"
+#include "lockstep/framework/internal/require.h"
 #include "lockstep/framework/module/internal/job_internals.h"
 
 namespace lockstep {
@@ -50,6 +51,17 @@ Batch Module::transfer_batch_to_device(const Batch& batch, at::Device device) {
   return batch.map([device](const at::Tensor& tensor) {
     return tensor.to(device, tensor.scalar_type(), /*non_blocking=*/device.is_cuda());
   });
+}
+
+void Module::count_tokens(const at::Tensor& tokens) {
+  const int64_t elements = tokens.defined() ? tokens.numel() : 0;
+  internal::require(elements == 1, "The size of count_tokens' tensor", elements, "1");
+  tokens_ = tokens.detach();
+}
+
+void Module::count_tokens(int64_t tokens) {
+  internal::require(tokens >= 0, "The number of tokens", tokens, "at least 0");
+  tokens_ = at::scalar_tensor(tokens, at::kLong);
 }
 
 torch::optim::Optimizer& Module::optimizer(size_t index) const {

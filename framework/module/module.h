@@ -25,6 +25,10 @@
 
 namespace lockstep {
 
+namespace internal {
+struct TokenAccess;
+}  // namespace internal
+
 /// A step that the Trainer needs and that is not overridden throws MisconfigurationError.
 class Module : public torch::nn::Module, public Hooks {
  public:
@@ -52,6 +56,12 @@ class Module : public torch::nn::Module, public Hooks {
   /// steps on another GPU, and gets no hook.
   virtual std::shared_ptr<Module> replicate() const;
 
+  /// In training_step: the loss is a mean over so many tokens. The optimizer step then follows the
+  /// mean over all its tokens, however ranks, microbatches and accumulation divide them. Call it in
+  /// every step, on every rank. A tensor of one element spares the wait for its device.
+  void count_tokens(const at::Tensor& tokens);
+  void count_tokens(int64_t tokens);
+
   /// If false, training_step itself calls zero_grad, manual_backward and manual_step, and steps its
   /// schedulers.
   bool automatic_optimization = true;
@@ -69,6 +79,11 @@ class Module : public torch::nn::Module, public Hooks {
   void manual_backward(const at::Tensor& loss, bool retain_graph = false,
                        CallSite site = std::source_location::current()) const;
   void manual_step(torch::optim::Optimizer& optimizer) const;
+
+ private:
+  friend struct internal::TokenAccess;
+
+  at::Tensor tokens_;
 };
 
 }  // namespace lockstep

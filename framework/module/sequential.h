@@ -1,5 +1,5 @@
-// Layers that run one after another, each from one tensor to one tensor. LibTorch modules have no
-// forward hooks, so this is the unit that a strategy can split or gather.
+// Layers that run one after another, each from one tensor to one tensor. Each is a unit, which a
+// strategy may gather, recompute or put on a pipeline stage.
 //
 //   auto net = register_module("net", std::make_shared<lockstep::Sequential>(
 //       torch::nn::Linear(32, 32), torch::nn::ReLU(), torch::nn::Linear(32, 2)));
@@ -14,14 +14,12 @@
 #include <torch/nn/module.h>
 #include <torch/nn/modules/container/any.h>
 
+#include "lockstep/framework/layers/internal/unit_call.h"
+
 namespace lockstep {
 
-namespace internal {
-class LayerRunner;
-}  // namespace internal
-
 /// Its layers are named by position, so parameters read "0.weight", as in torch.nn.Sequential.
-class Sequential : public torch::nn::Module {
+class Sequential : public torch::nn::Module, public internal::HasUnits {
  public:
   Sequential() = default;
   template <typename First, typename... Rest>
@@ -36,6 +34,7 @@ class Sequential : public torch::nn::Module {
   void push_back(Layer&& layer) {
     const auto& added = layers_.emplace_back(std::forward<Layer>(layer));
     register_module(std::to_string(layers_.size() - 1), added.ptr());
+    unit_slots.emplace_back();
   }
 
   size_t size() const { return layers_.size(); }
@@ -52,10 +51,7 @@ class Sequential : public torch::nn::Module {
   }
 
  private:
-  friend class internal::LayerRunner;
-
   std::vector<torch::nn::AnyModule> layers_;
-  internal::LayerRunner* runner_ = nullptr;
 };
 
 }  // namespace lockstep

@@ -9,6 +9,7 @@ lockstep_library(
         "optimizers.cc",
         "scheduler.cc",
         "schedulers.cc",
+        "warm_up.cc",
         "zero_redundancy_optimizer.cc",
     ],
     hdrs = [
@@ -18,6 +19,7 @@ lockstep_library(
         "optimizers.h",
         "scheduler.h",
         "schedulers.h",
+        "warm_up.h",
         "zero_redundancy_optimizer.h",
     ],
     visibility = ["//visibility:public"],

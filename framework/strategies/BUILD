@@ -15,14 +15,14 @@ lockstep_library(
     srcs = glob(
         [
             "*.cc",
-            "internal/*.cc",
+            "internal/**/*.cc",
         ],
         exclude = ["*_test.cc"],
     ),
     hdrs = glob(
         [
             "*.h",
-            "internal/*.h",
+            "internal/**/*.h",
         ],
         exclude = ["internal/plain_reducer.h"],
     ),
@@ -36,7 +36,9 @@ lockstep_library(
         "//framework:text",
         "//framework/accelerators",
         "//framework/checkpoint",
+        "//framework/layers",
         "//framework/module",
+        "//framework/precision",
     ],
 )
 
@@ -50,6 +52,12 @@ lockstep_test(
         "whole_model_test.cc",
     ],
     tags = ["gpu_tests"],
+    deps = ["//testing:support"],
+)
+
+lockstep_test(
+    name = "mesh_test",
+    size = "medium",
     deps = ["//testing:support"],
 )
 

@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "lockstep/framework/optim/internal/optimizer_state.h"
-#include "lockstep/framework/strategies/internal/pipeline_strategy.h"
+#include "lockstep/framework/strategies/internal/mesh/stages.h"
 #include "lockstep/testing/internal/support.h"
 
 namespace lockstep::test {

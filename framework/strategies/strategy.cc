@@ -5,9 +5,11 @@
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/internal/shared_memory.h"
+#include "lockstep/framework/layers/internal/hollow.h"
 #include "lockstep/framework/optim/clipping.h"
 #include "lockstep/framework/optim/internal/optimizer_state.h"
 #include "lockstep/framework/optim/zero_redundancy_optimizer.h"
+#include "lockstep/framework/strategies/internal/batch_parts.h"
 #include "lockstep/framework/strategies/internal/placeholder.h"
 #include "lockstep/framework/strategies/internal/replicas.h"
 
@@ -49,6 +51,10 @@ void Strategy::adopt(Module& module) {
 
 void Strategy::place(Module& module) {
   adopt(module);
+  // On the way to a GPU, each hollow tensor gets its values in turn.
+  for (const auto& [name, tensor] : internal::named_tensors(module)) {
+    if (root_device().is_cpu()) internal::fill_in(tensor);
+  }
   internal::move_module(module, root_device());
 }
 
@@ -84,6 +90,12 @@ void Strategy::backward(const at::Tensor& loss, const BackwardOptions& options, 
     throw Error("The loss depends on no parameter. To skip a batch, return an undefined tensor.");
   }
   loss.backward({}, options.retain_graph);
+}
+
+Loss Strategy::interleaved_step(const Batch& batch, int64_t index, const Interleaving& loop) {
+  Loss loss = internal::take_loss(*module_, training_step(batch, index));
+  backward(loss.mean.defined() ? loop.weigh(loss, 1) : loss.mean, {.reduce = loop.reduce}, loop.site);
+  return loss;
 }
 
 at::Tensor Strategy::gradient_norm(const torch::optim::Optimizer& optimizer) {

@@ -18,6 +18,7 @@ using lockstep::internal::Digest;
 constexpr std::array kSplits{"train", "val", "test"};
 constexpr int64_t kUsualSamples = 64;
 constexpr int64_t kUsualBatchSize = 2;
+constexpr int64_t kUsualSequence = 16;
 
 Batch converted(const Batch& batch, bool in_double) {
   return batch.map([&](const at::Tensor& tensor) {
@@ -44,6 +45,19 @@ void check_rows(const Document& document, const std::string& path, const Json& r
   }
 }
 
+void check_tokens(const Document& document, const std::string& path, const Json& rows,
+                  int64_t vocabulary, bool may_be_ignored) {
+  for (size_t i = 0; i < rows.size(); ++i) {
+    for (const Json& value : rows[i]) {
+      const auto id = value.get<double>();
+      if (id == std::floor(id) && id >= 0 && id < static_cast<double>(vocabulary)) continue;
+      if (may_be_ignored && id == kIgnoredTarget) continue;
+      document.refuse(path, fmt::format("{}[{}] has {}, but a token must be from 0 to {}{}.", path, i,
+                                        id, vocabulary - 1, may_be_ignored ? ", or -100" : ""));
+    }
+  }
+}
+
 void check_given(const Document& document, const std::string& path, const Json& split,
                  const DataShape& shape) {
   if (!split.contains("inputs") || !split.contains("targets")) {
@@ -56,6 +70,10 @@ void check_given(const Document& document, const std::string& path, const Json& 
   }
   check_rows(document, path + ".inputs", split["inputs"], shape.inputs);
   check_rows(document, path + ".targets", targets, shape.classes ? 1 : shape.outputs);
+  if (shape.vocabulary > 0) {
+    check_tokens(document, path + ".inputs", split["inputs"], shape.vocabulary, false);
+    check_tokens(document, path + ".targets", targets, shape.vocabulary, true);
+  }
   for (size_t i = 0; shape.classes && i < targets.size(); ++i) {
     const auto label = targets[i].front().get<double>();
     if (label >= 0 && label < static_cast<double>(shape.outputs) && label == std::floor(label))
@@ -68,8 +86,21 @@ void check_given(const Document& document, const std::string& path, const Json& 
 
 }  // namespace
 
+int64_t sequence_of(const Document& document) {
+  const Json& data = section(document.root, "data");
+  if (data.contains("sequence")) return data["sequence"].get<int64_t>();
+  for (const char* name : kSplits) {
+    const Json& rows = section(section(data, name), "inputs");
+    if (!rows.empty()) return std::max<int64_t>(std::ssize(rows[0]), 1);
+  }
+  return kUsualSequence;
+}
+
 void check_data(const Document& document, const DataShape& shape) {
   const Json& data = section(document.root, "data");
+  if (data.contains("sequence") && shape.vocabulary == 0) {
+    document.refuse("data.sequence", "sequence counts tokens, but the model is no transformer.");
+  }
   for (const char* name : kSplits) {
     const Json& split = section(data, name);
     const std::string path = fmt::format("data.{}", name);
@@ -81,8 +112,8 @@ void check_data(const Document& document, const DataShape& shape) {
     if (given) check_given(document, path, split, shape);
     const int64_t rows =
         stream ? data.value("batch_size", kUsualBatchSize) : split.value("samples", kUsualSamples);
-    if (!given && std::max(rows * (shape.inputs + shape.outputs), shape.inputs * shape.outputs) >
-                      kMaxDataValues) {
+    const int64_t teacher = shape.vocabulary > 0 ? 0 : shape.inputs * shape.outputs;
+    if (!given && std::max(rows * (shape.inputs + shape.outputs), teacher) > kMaxDataValues) {
       document.refuse(path, fmt::format("{} would hold more than {} values, with {} samples of {} "
                                         "inputs and {} outputs.",
                                         path, kMaxDataValues, rows, shape.inputs, shape.outputs));
@@ -94,10 +125,11 @@ ScenarioData::ScenarioData(const Document& document, const DataShape& shape)
     : spec_(section(document.root, "data")),
       shape_(shape),
       seed_(document.root.value("job_seed", uint64_t{0})) {
-  // Targets are a linear function of the inputs, so that there is something to learn.
-  teacher_ = at::randn({shape.inputs, shape.outputs},
-                       at::detail::createCPUGenerator(Digest().add(seed_).value())) /
-             std::sqrt(shape.inputs);
+  // There is something to learn: a linear function of the inputs, or each token's successor.
+  const at::Generator generator = at::detail::createCPUGenerator(Digest().add(seed_).value());
+  teacher_ = shape.vocabulary > 0
+                 ? at::randperm(shape.vocabulary, generator, at::kLong)
+                 : at::randn({shape.inputs, shape.outputs}, generator) / std::sqrt(shape.inputs);
   if (!spec_.contains("train")) spec_["train"] = Json::object();
   for (const char* name : kSplits) {
     if (!spec_.contains(name) || spec_[name].contains("batches_per_rank")) continue;
@@ -107,6 +139,7 @@ ScenarioData::ScenarioData(const Document& document, const DataShape& shape)
       const at::Tensor targets = matrix(split["targets"], shape.classes ? 1 : shape.outputs);
       all = {{"inputs", matrix(split["inputs"], shape.inputs)},
              {"targets", shape.classes ? targets.squeeze(1).to(at::kLong) : targets}};
+      if (shape.vocabulary > 0) all = all.map([](const at::Tensor& ids) { return ids.to(at::kLong); });
     } else {
       all = generate(split.value("samples", kUsualSamples), Digest().add(seed_).add(name).value());
     }
@@ -117,6 +150,11 @@ ScenarioData::ScenarioData(const Document& document, const DataShape& shape)
 }
 
 Batch ScenarioData::generate(int64_t samples, uint64_t seed) const {
+  if (shape_.vocabulary > 0) {
+    const at::Tensor ids = at::randint(shape_.vocabulary, {samples, shape_.inputs},
+                                       at::detail::createCPUGenerator(seed), at::kLong);
+    return {{"inputs", ids}, {"targets", teacher_.take(ids)}};
+  }
   const at::Tensor inputs =
       at::randn({samples, shape_.inputs}, at::detail::createCPUGenerator(seed));
   const at::Tensor scores = inputs.mm(teacher_);

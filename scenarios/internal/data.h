@@ -12,6 +12,11 @@ namespace lockstep::test::internal {
 /// Inputs and targets together, of one split or of one batch of a stream.
 inline constexpr int64_t kMaxDataValues = 100'000'000;
 
+inline constexpr int64_t kIgnoredTarget = -100;
+
+/// The tokens in a transformer's sample: `data.sequence`, or else as many as the given rows have.
+int64_t sequence_of(const Document& document);
+
 /// Throws ScenarioError if a split is ambiguous, too large, or does not fit the model.
 void check_data(const Document& document, const DataShape& shape);
 

@@ -1,5 +1,8 @@
 #include "lockstep/scenarios/internal/document.h"
 
+#include <cerrno>
+#include <cstring>
+#include <fstream>
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -336,6 +339,17 @@ int Document::line_of(std::string path) const {
 
 void Document::refuse(const std::string& path, const std::string& problem) const {
   throw ScenarioError(file, line_of(path), problem);
+}
+
+std::string read_text(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text(kMaxScenarioBytes + 1, '\0');
+  if (file) file.read(text.data(), std::ssize(text));
+  if (!file.is_open() || file.bad()) {
+    throw ScenarioError(path.string(), 0, fmt::format("cannot be read: {}.", std::strerror(errno)));
+  }
+  text.resize(file.gcount());
+  return text;
 }
 
 Document read_document(const std::string& text, const std::string& file, const Json& schema) {

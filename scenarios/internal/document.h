@@ -1,6 +1,7 @@
 // A YAML file that has been checked against a schema, as plain JSON values.
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
@@ -23,11 +24,17 @@ struct Document {
   /// Bad values in sections that are "x-checked-by-job".
   std::vector<std::string> errors_for_job;
 
+  std::filesystem::path beside(const std::string& relative) const {
+    return std::filesystem::path(file).parent_path() / relative;
+  }
   /// That of the nearest enclosing value, if `path` has none.
   int line_of(std::string path) const;
   /// Throws ScenarioError with the file and the line.
   [[noreturn]] void refuse(const std::string& path, const std::string& problem) const;
 };
+
+/// At most one byte past kMaxScenarioBytes, which is enough to refuse it. Throws ScenarioError.
+std::string read_text(const std::filesystem::path& path);
 
 /// Throws ScenarioError.
 Document read_document(const std::string& text, const std::string& file, const Json& schema);

@@ -5,12 +5,16 @@
 #include <torch/nn.h>
 
 #include "lockstep/framework/checkpoint/weights.h"
+#include "lockstep/framework/layers/split.h"
+#include "lockstep/framework/layers/without_storage.h"
 #include "lockstep/framework/module/monitor.h"
 #include "lockstep/framework/module/sequential.h"
 #include "lockstep/framework/precision/precision.h"
+#include "lockstep/scenarios/internal/data.h"
 #include "lockstep/scenarios/internal/fields.h"
 #include "lockstep/scenarios/internal/metrics.h"
 #include "lockstep/scenarios/internal/optimizers.h"
+#include "lockstep/scenarios/internal/transformer.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -42,27 +46,23 @@ void add_layer(Sequential& net, const Json& layer) {
   net.push_back(std::make_shared<FrozenLinear>(sizes));
 }
 
-class ScenarioModel final : public Module {
+Recompute recompute_of(const Json& model) {
+  const std::string word = model.value("recompute", "none");
+  return word == "full" ? Recompute::kFull : word == "selective" ? Recompute::kSelective : Recompute::kNone;
+}
+
+/// What all of a scenario's own models do with their loss.
+class ScenarioModel : public Module {
  public:
-  ScenarioModel(const Json& model, const MetricCollection& metrics, CallSite site)
-      : spec_(model),
-        site_(site),
-        blank_metrics_(metrics),
-        classifies_(model.value("loss", "") == "cross_entropy") {
-    for (const Json& layer : layers_of(model)) add_layer(*layers_, layer);
+  ScenarioModel(const Json& model, CallSite place) : spec(model), site(place) {
     automatic_optimization = model.value("optimization", "") != "manual";
-    if (metrics.children().empty()) return;
-    for (const std::string prefix : {"val_", "test_"}) {
-      metrics_[prefix] =
-          register_module(prefix + "metrics", std::make_shared<MetricCollection>(metrics));
-    }
   }
 
   at::Tensor training_step(const Batch& batch, int64_t /*index*/) override {
     at::Tensor loss = logged_loss("train_", batch);
     if (!automatic_optimization) {
       optimizer().zero_grad();
-      manual_backward(loss, /*retain_graph=*/false, site_);
+      manual_backward(loss, /*retain_graph=*/false, site);
       manual_step(optimizer());
       step_scheduler(Interval::kStep, job().global_step());
     }
@@ -77,24 +77,15 @@ class ScenarioModel final : public Module {
     step_scheduler(Interval::kEpoch, job().current_epoch() + 1);
   }
 
-  Optimizers configure_optimizers() override { return make_optimizers(spec_, *this); }
-  std::shared_ptr<Module> replicate() const override {
-    return std::make_shared<ScenarioModel>(spec_, blank_metrics_, site_);
-  }
+  Optimizers configure_optimizers() override { return make_optimizers(spec, *this); }
+
+ protected:
+  virtual at::Tensor logged_loss(const std::string& prefix, const Batch& batch) = 0;
+
+  const Json& spec;
+  CallSite site;
 
  private:
-  at::Tensor logged_loss(const std::string& prefix, const Batch& batch) {
-    const at::Tensor outputs = layers_->forward(batch["inputs"]);
-    at::Tensor loss = classifies_ ? at::cross_entropy_loss(outputs, batch["targets"])
-                                  : at::mse_loss(outputs, batch["targets"]);
-    log(prefix + "loss", loss, {.on_step = false, .on_epoch = true});
-    if (const auto found = metrics_.find(prefix); found != metrics_.end()) {
-      found->second->update(outputs, batch["targets"]);
-      log(prefix, *found->second);
-    }
-    return loss;
-  }
-
   // Under manual optimization the Trainer leaves this to the module.
   void step_scheduler(Interval interval, int64_t count) {
     for (const auto& [scheduler, options] : job().optimizers().schedulers()) {
@@ -106,14 +97,94 @@ class ScenarioModel final : public Module {
       }
     }
   }
+};
 
-  const Json& spec_;
-  CallSite site_;
+class LayersModel final : public ScenarioModel {
+ public:
+  LayersModel(const Json& model, const MetricCollection& metrics, CallSite place)
+      : ScenarioModel(model, place),
+        blank_metrics_(metrics),
+        classifies_(model.value("loss", "") == "cross_entropy") {
+    for (const Json& layer : layers_of(model)) add_layer(*layers_, layer);
+    if (model.contains("recompute")) recompute(*layers_, recompute_of(model));
+    if (metrics.children().empty()) return;
+    for (const std::string prefix : {"val_", "test_"}) {
+      metrics_[prefix] =
+          register_module(prefix + "metrics", std::make_shared<MetricCollection>(metrics));
+    }
+  }
+
+  std::shared_ptr<Module> replicate() const override {
+    return std::make_shared<LayersModel>(spec, blank_metrics_, site);
+  }
+
+ private:
+  at::Tensor logged_loss(const std::string& prefix, const Batch& batch) override {
+    const at::Tensor outputs = layers_->forward(batch["inputs"]);
+    at::Tensor loss = classifies_ ? at::cross_entropy_loss(outputs, batch["targets"])
+                                  : at::mse_loss(outputs, batch["targets"]);
+    log(prefix + "loss", loss, {.on_step = false, .on_epoch = true});
+    if (const auto found = metrics_.find(prefix); found != metrics_.end()) {
+      found->second->update(outputs, batch["targets"]);
+      log(prefix, *found->second);
+    }
+    return loss;
+  }
+
   MetricCollection blank_metrics_;
   bool classifies_;
   std::map<std::string, std::shared_ptr<MetricCollection>> metrics_;  ///< By their keys' prefix.
   std::shared_ptr<Sequential> layers_ = register_module("layers", std::make_shared<Sequential>());
 };
+
+class TransformerModel final : public ScenarioModel {
+ public:
+  TransformerModel(const Json& model, const TransformerShape& shape, CallSite place)
+      : ScenarioModel(model, place), shape_(shape) {
+    const ScopedWithoutStorage hollow;
+    logits_ = add_transformer(*this, shape, recompute_of(model));
+  }
+
+  std::shared_ptr<Module> replicate() const override {
+    return std::make_shared<TransformerModel>(spec, shape_, site);
+  }
+
+  // The counts stay on the host, where reading them waits for nothing.
+  Batch transfer_batch_to_device(const Batch& batch, at::Device device) override {
+    Batch moved = Module::transfer_batch_to_device(batch, device);
+    moved.set("tokens", batch["targets"].ne(kIgnoredTarget).sum(1));
+    return moved;
+  }
+
+ private:
+  at::Tensor logged_loss(const std::string& prefix, const Batch& batch) override {
+    at::Tensor loss = split_cross_entropy(logits_(batch["inputs"]), batch["targets"], kIgnoredTarget);
+    const auto tokens = batch["tokens"].sum().item<int64_t>();
+    count_tokens(tokens);
+    if (tokens > 0)
+      log(prefix + "loss", loss, {.on_step = false, .on_epoch = true, .batch_size = tokens});
+    return loss;
+  }
+
+  TransformerShape shape_;
+  std::function<at::Tensor(const at::Tensor&)> logits_;
+};
+
+ModelFacts check_transformer(const Document& document, const Json& model) {
+  for (const std::string key : {"layers", "registered", "metrics"}) {
+    if (!model.contains(key)) continue;
+    document.refuse("model." + key, fmt::format("a model with a transformer cannot have {}.", key));
+  }
+  if (model.value("loss", "cross_entropy") != "cross_entropy") {
+    document.refuse("model.loss", "a transformer's loss is cross_entropy.");
+  }
+  if (model.contains("weights") && !model["weights"].is_string()) {
+    document.refuse("model.weights", "a transformer's weights must be the path of a file or folder.");
+  }
+  const TransformerShape shape = read_transformer(document);
+  const int64_t length = sequence_of(document);
+  return {{.inputs = length, .outputs = length, .vocabulary = shape.vocabulary}, shape.parameters(), shape};
+}
 
 ModelFacts check_registered(const Document& document, const Json& model) {
   const auto name = model["registered"].get<std::string>();
@@ -147,6 +218,7 @@ void check_weights(const Document& document, const Json& weights,
 
 ModelFacts check_model(const Document& document) {
   const Json& model = section(document.root, "model");
+  if (model.contains("transformer")) return check_transformer(document, model);
   if (model.contains("registered")) return check_registered(document, model);
   ModelFacts facts{
       {.inputs = 0, .outputs = 0, .classes = model.value("loss", "") == "cross_entropy"}};
@@ -176,19 +248,57 @@ ModelFacts check_model(const Document& document) {
     sizes[fmt::format("{}.num_batches_tracked", i)] = 1;
   }
   if (facts.parameters == 0) document.refuse("model.layers", "the model has no layer to train.");
-  check_weights(document, section(model, "weights"), sizes);
+  if (const Json& weights = section(model, "weights"); weights.is_object())
+    check_weights(document, weights, sizes);
   make_metrics(document, facts.shape);
   return facts;
 }
 
-std::shared_ptr<Module> make_model(const Document& document, bool in_double) {
+void check_weights_file(const Document& document, const ModelFacts& facts) {
+  if (!section(section(document.root, "model"), "weights").is_string() || facts.parameters == 0) return;
+  try {
+    without_storage([&] { make_model(document, facts, /*in_double=*/false); });
+  } catch (const Error& error) {
+    document.refuse("model.weights", error.what());
+  }
+}
+
+int64_t copies_of_model(const ModelFacts& facts, const Trainer& trainer) {
+  const StrategyOptions& mesh = trainer.strategy().options();
+  const StrategyKind& kind = trainer.plan().strategy;
+  if (!facts.transformer) return trainer.world_size();  // Each builds it whole.
+  if (kind.zero_stage == 3) return mesh.replicate.value_or(1);
+  return std::max<int64_t>(
+      trainer.world_size() / (int64_t{mesh.tensor.value_or(1)} * mesh.pipeline.value_or(1)), 1);
+}
+
+std::shared_ptr<Module> make_model(const Document& document, const ModelFacts& facts,
+                                   bool in_double) {
   const Json& spec = section(document.root, "model");
-  if (spec.contains("registered")) return RegisterModel::all().at(spec["registered"]).make();
-  auto model =
-      std::make_shared<ScenarioModel>(spec, make_metrics(document, check_model(document).shape),
-                                      CallSite(document.file.c_str(), document.line_of("model")));
-  if (!spec.contains("weights")) return model;
+  const CallSite site(document.file.c_str(), document.line_of("model"));
+  const bool registered = spec.contains("registered");
+  std::shared_ptr<Module> model;
+  if (facts.transformer) {
+    model = std::make_shared<TransformerModel>(spec, *facts.transformer, site);
+  } else if (registered) {
+    model = RegisterModel::all().at(spec["registered"]).make();
+    if (spec.contains("recompute")) recompute(*model, recompute_of(spec));
+  } else {
+    model = std::make_shared<LayersModel>(spec, make_metrics(document, facts.shape), site);
+  }
+  if (!spec.contains("weights") || (registered && !spec["weights"].is_string())) return model;
   if (in_double) DoublePrecision().convert_module(*model);
+  if (spec["weights"].is_string()) {
+    LoadOptions options;
+    // A report has the layers' names without their prefix, and a checkpoint with it.
+    if (!registered && !facts.transformer) {
+      options.rename = [](const std::string& name) {
+        return name.starts_with(kLayersPrefix) ? name : std::string(kLayersPrefix) + name;
+      };
+    }
+    load_weights(*model, std::filesystem::absolute(document.beside(spec["weights"])), options);
+    return model;
+  }
   const State tensors = state_dict(*model);
   for (const auto& [name, values] : spec["weights"].items()) {
     const auto tensor = tensors.get<at::Tensor>(std::string(kLayersPrefix) + name);

@@ -3,6 +3,7 @@
 #include <torch/optim.h>
 
 #include "lockstep/framework/optim/schedulers.h"
+#include "lockstep/framework/optim/warm_up.h"
 #include "lockstep/framework/optim/zero_redundancy_optimizer.h"
 #include "lockstep/scenarios/internal/fields.h"
 
@@ -103,7 +104,10 @@ Optimizers make_optimizers(const Json& model, const Module& module) {
   take_if(from, "interval", "step", options.interval, Interval::kStep);
   take(from, "frequency", options.frequency);
   take(from, "monitor", options.monitor);
-  return {optimizer, make_scheduler(from, optimizer), options};
+  SchedulerPtr scheduler = make_scheduler(from, optimizer);
+  if (from.contains("warm_up"))
+    scheduler = std::make_shared<WarmUp>(scheduler, WarmUpOptions{from["warm_up"].get<int64_t>()});
+  return {optimizer, scheduler, options};
 }
 
 }  // namespace lockstep::test::internal

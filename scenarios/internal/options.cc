@@ -16,7 +16,7 @@ namespace {
 
 std::filesystem::path beside(const Document& document, const Json& launcher, const char* key) {
   if (!launcher.contains(key)) return {};
-  return std::filesystem::path(document.file).parent_path() / launcher[key].get<std::string>();
+  return document.beside(launcher[key].get<std::string>());
 }
 
 Launcher launcher_of(const Json& from, const Document& document) {
@@ -76,6 +76,10 @@ StrategyOptions strategy_of(const Json& from) {
   take(from, "stage", options.stage);
   take(from, "balance", options.balance);
   take(from, "microbatches", options.microbatches);
+  take(from, "replicate", options.replicate);
+  take(from, "shard", options.shard);
+  take(from, "tensor", options.tensor);
+  take(from, "pipeline", options.pipeline);
   return options;
 }
 

@@ -98,9 +98,13 @@ Json trainer() {
       {"find_unused_parameters", boolean(), ""},
       {"join_uneven_inputs", boolean(), ""},
       {"bucket_cap_mb", number(), ""},
-      {"stage", integer(1, 3), "Of zero."},
+      {"stage", integer(1, 3), "Of zero, or of a mesh's shards."},
       {"balance", list(integer(-kMaxFeatures, kMaxFeatures)), "The layers of each pipeline stage."},
       {"microbatches", integer(), "Of the pipeline."},
+      {"replicate", integer(-kMaxFeatures, kMaxFeatures), "Of a mesh: copies that divide the data."},
+      {"shard", integer(-kMaxFeatures, kMaxFeatures), "Of a mesh: ranks that divide the data and the model. By default the rest."},
+      {"tensor", integer(-kMaxFeatures, kMaxFeatures), "Of a mesh: ranks that divide each layer."},
+      {"pipeline", integer(-kMaxFeatures, kMaxFeatures), "Of a mesh: its stages."},
   });
   const Json checkpoint = section({{"dirpath", text(), "On the made-up cluster's own disk."},
                                    {"every_n_train_steps", integer(), ""},
@@ -174,6 +178,7 @@ Json scheduler() {
           {"kind", with(kinds, "default", "step"), ""},
           {"interval", keyword({"epoch", "step"}), ""},
           {"frequency", integer(), ""},
+          {"warm_up", integer(0), "Steps of a linear warm-up before it."},
           {"step_size", integer(), "", {"step"}},
           {"gamma", number(), "", {"step", "multi_step", "exponential"}},
           {"milestones", list(integer()), "", {"multi_step"}},
@@ -205,6 +210,22 @@ Json scheduler() {
       "kind");
 }
 
+Json transformer() {
+  const Json size = integer(1, kMaxTransformerWidth);
+  return section({
+      {"layers", integer(1, kMaxTransformerLayers), "2 by default."},
+      {"width", size, "32 by default."},
+      {"heads", size, "4 by default."},
+      {"kv_heads", size, "By default as many as heads."},
+      {"ffn_width", size, "By default four times the width."},
+      {"vocabulary", size, "64 by default."},
+      {"gated", boolean(), "SwiGLU, or else GELU."},
+      {"tied_embeddings", boolean(), ""},
+      {"attention", keyword({"flash", "plain"}), ""},
+      {"dropout", with(with(number(), "minimum", 0), "maximum", 1), "Within attention."},
+  });
+}
+
 Json model() {
   const Json features = integer(1, kMaxFeatures);
   const Json in_out = with(with(list(features), "minItems", 2), "maxItems", 2);
@@ -223,6 +244,8 @@ Json model() {
   const Json layers = list(either({keyword({"relu", "tanh"}), layer}));
   return section({
       {"layers", with(with(layers, "minItems", 1), "maxItems", 4096), ""},
+      {"transformer", either({transformer(), text()}), "A Llama's sizes, or its config.json."},
+      {"recompute", keyword({"none", "selective", "full"}), "For each block or layer."},
       {"registered", text(), "The name of a module that this program has registered."},
       {"loss", keyword({"mse", "cross_entropy"}), ""},
       {"optimizer", optimizer, ""},
@@ -232,7 +255,7 @@ Json model() {
        list(keyword({"accuracy", "precision", "recall", "f1", "auroc", "average_precision", "mae",
                      "r2", "pearson", "spearman"})),
        "Logged as val_accuracy, test_accuracy and so on."},
-      {"weights", map_of(list(number())), "Initial values, flat, under names such as 0.weight."},
+      {"weights", either({map_of(list(number())), text()}), "Initial values, flat, under names such as 0.weight. Or a file or folder."},
   });
 }
 
@@ -244,6 +267,7 @@ Json data() {
       {"batches_per_rank", list(integer(0, kMaxSamples)), "A stream for each rank."},
   });
   return section({{"batch_size", integer(1, kMaxSamples), "On each rank."},
+                  {"sequence", integer(1, kMaxFeatures), "A transformer's tokens in a sample."},
                   {"shuffle", boolean(), ""},
                   {"train", split, ""},
                   {"val", split, ""},

@@ -6,6 +6,9 @@
 
 namespace lockstep::test::internal {
 
+inline constexpr int64_t kMaxTransformerLayers = 4096;
+inline constexpr int64_t kMaxTransformerWidth = 1 << 22;  ///< Also of its vocabulary.
+
 using Json = nlohmann::ordered_json;
 
 inline constexpr int kScenarioVersion = 1;

@@ -86,7 +86,9 @@ void KeptResults::on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet
   if (!is_costly(schema, arguments)) {
     for (size_t i = 0; i < arguments.size() && !self->replaying_; ++i) {
       const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-      if (alias != nullptr && alias->isWrite()) self->copy_before_writing(arguments[i]);
+      // The schemas of collectives do not say what they write.
+      if ((alias != nullptr && alias->isWrite()) || schema.name().starts_with("c10d::"))
+        self->copy_before_writing(arguments[i]);
     }
     return run();
   }

@@ -54,7 +54,8 @@ void UnitSlot::compute(UnitCall& call) const {
 
 std::vector<FoundUnit> units_in(torch::nn::Module& module) {
   std::vector<FoundUnit> found;
-  find_units(module, "", nullptr, -1, found);
+  const auto* other = dynamic_cast<StandsFor*>(&module);
+  find_units(other != nullptr ? *other->original : module, "", nullptr, -1, found);
   return found;
 }
 

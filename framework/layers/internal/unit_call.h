@@ -76,6 +76,11 @@ struct HasUnits {
   UnitSlot whole_slot;  ///< Of its own forward.
 };
 
+/// The base of a module that has another's children, parameters and buffers, under the same names.
+struct StandsFor {
+  std::shared_ptr<torch::nn::Module> original;
+};
+
 struct FoundUnit {
   std::string path;
   torch::nn::Module* module = nullptr;

@@ -52,6 +52,11 @@ void LogBook::log(const std::string& name, const at::Tensor& value, const LogOpt
                              .also_per_step = on_step && on_epoch};
   at::Tensor number = value.detach().to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
   if (number.dim() > 0) number = number.reshape({});
+  if (context.recording != nullptr) {
+    context.recording->push_back({name, number, options});
+    context.recording->back().options.batch_size = static_cast<int64_t>(weight);
+    return;
+  }
   if (context.parts != nullptr && number.is_cuda()) number = number.to(ranks.device());
 
   if (on_epoch) (context.evaluating ? evaluation : training).add(key, number, weight, settings);

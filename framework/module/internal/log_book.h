@@ -13,6 +13,12 @@
 
 namespace lockstep::internal {
 
+struct LoggedCall {
+  std::string name;
+  at::Tensor value;
+  LogOptions options;
+};
+
 /// Where the loops stand, which decides the defaults of log().
 struct LogContext {
   bool evaluating = false;
@@ -21,6 +27,8 @@ struct LogContext {
   std::string key_suffix;             ///< Tells several loaders' values apart.
   /// Set while a batch runs in parts on several GPUs: the step values of its parts so far.
   RunningTotals* parts = nullptr;
+  /// If set, calls of log() only go here, to be made later.
+  std::vector<LoggedCall>* recording = nullptr;
 };
 
 class LogBook {
@@ -76,6 +84,27 @@ class LogBook {
 
   std::map<std::string, Latest> latest_;
   int64_t serial_ = 0;
+};
+
+/// Records what is logged of a part of a batch. `logs` may be null.
+class ScopedLogRecording {
+ public:
+  ScopedLogRecording(LogBook* logs, int64_t batch_size, std::vector<LoggedCall>& calls)
+      : logs_(logs) {
+    if (logs == nullptr) return;
+    before_ = logs->context;
+    logs->context.batch_size = batch_size;
+    logs->context.recording = &calls;
+  }
+  ScopedLogRecording(const ScopedLogRecording&) = delete;
+  ScopedLogRecording& operator=(const ScopedLogRecording&) = delete;
+  ~ScopedLogRecording() {
+    if (logs_ != nullptr) logs_->context = before_;
+  }
+
+ private:
+  LogBook* logs_;
+  LogContext before_;
 };
 
 }  // namespace lockstep::internal

@@ -26,15 +26,6 @@ at::Tensor archive_of(const Optimizer& optimizer) {
   return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone();
 }
 
-std::map<int64_t, State> states_by_parameter(const State& state) {
-  std::map<int64_t, State> states;
-  for (const auto& entry : state.get<State>("state").value().toGenericDict()) {
-    if (!entry.key().isInt()) throw CheckpointError("An optimizer's state is not keyed by number.");
-    states.emplace(entry.key().toInt(), State(entry.value(), "a parameter's optimizer state"));
-  }
-  return states;
-}
-
 c10::IValue numbered(const std::map<int64_t, State>& states) {
   c10::impl::GenericDict entries(c10::AnyType::get(), c10::AnyType::get());
   for (const auto& [index, state] : states) entries.insert(index, state.value());
@@ -66,6 +57,21 @@ void load_archives(Optimizer& optimizer, const State& state, size_t own) {
 }
 
 }  // namespace
+
+std::map<int64_t, State> states_by_parameter(const State& state) {
+  std::map<int64_t, State> states;
+  for (const auto& entry : state.get<State>("state").value().toGenericDict()) {
+    if (!entry.key().isInt()) throw CheckpointError("An optimizer's state is not keyed by number.");
+    states.emplace(entry.key().toInt(), State(entry.value(), "a parameter's optimizer state"));
+  }
+  return states;
+}
+
+State with_states(const State& state, const std::map<int64_t, State>& states) {
+  State result(state.value().toGenericDict().copy());
+  result.set("state", numbered(states));
+  return result;
+}
 
 std::string class_of(const Optimizer& optimizer) {
   const Optimizer& inner = unwrapped(optimizer);
@@ -231,9 +237,7 @@ State map_optimizer_state(const State& state,
       states[index].set(name, field.isTensor() ? change(index, field.toTensor()) : field);
     }
   }
-  State result(state.value().toGenericDict().copy());
-  result.set("state", numbered(states));
-  return result;
+  return with_states(state, states);
 }
 
 State without_parameters(const State& state, const std::vector<bool>& dropped) {
@@ -252,8 +256,7 @@ State without_parameters(const State& state, const std::vector<bool>& dropped) {
     groups.emplace_back(group.value().toGenericDict().copy()).set("params", indices);
   }
   if (old_index != std::ssize(dropped)) return state;
-  State result(state.value().toGenericDict().copy());
-  result.set("state", numbered(states));
+  State result = with_states(state, states);
   result.set("param_groups", groups);
   return result;
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 
 #include <torch/optim/optimizer.h>
@@ -50,6 +51,10 @@ void load_optimizer_state(torch::optim::Optimizer& optimizer, const State& state
 /// get their own.
 State gather_optimizer_state(const torch::optim::Optimizer& optimizer, const Communicator& ranks,
                              CallSite site);
+
+std::map<int64_t, State> states_by_parameter(const State& state);
+/// A copy of `state` with those in place of its own.
+State with_states(const State& state, const std::map<int64_t, State>& states);
 
 /// A copy of `state` with `change` applied to each field that is a tensor, and the number of its
 /// parameter.

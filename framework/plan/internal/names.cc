@@ -30,6 +30,7 @@ constexpr auto kStrategies = std::to_array<StrategyRow>({
     {"zero", Launching::kRelaunch, Replication::kDdp, 2},
     {"deepspeed", Launching::kRelaunch, Replication::kDdp, 2},
     {"pipeline", Launching::kRelaunch, Replication::kPipeline, 0},
+    {"mesh", Launching::kRelaunch, Replication::kDdp, 3},
 });
 
 std::string normalized(std::string_view name) { return lower_case(trim(name)); }

@@ -11,6 +11,7 @@
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/metrics/accumulator.h"
 #include "lockstep/framework/module/internal/job_internals.h"
+#include "lockstep/framework/strategies/internal/batch_parts.h"
 
 namespace lockstep::internal {
 namespace {
@@ -110,10 +111,8 @@ void InProcessStrategy::run_parts(const Batch& batch,
   logs.context.parts = &step_values;
   for (int64_t i = 0; i < parts; ++i) {
     const at::Device device = i == 0 ? root_device() : replicas_[i - 1].device;
-    const Batch part = batch.map([&](const at::Tensor& tensor) {
-      const bool per_sample = tensor.dim() > 0 && tensor.size(0) == size;
-      const at::Tensor rows = per_sample ? tensor.tensor_split(parts)[i] : tensor;
-      return tensor.is_cuda() ? rows.to(device) : rows;
+    const Batch part = part_of(batch, i, parts).map([&](const at::Tensor& rows) {
+      return rows.is_cuda() ? rows.to(device) : rows;
     });
     logs.context.batch_size = part.size();
     const c10::DeviceGuard current(device);
@@ -124,16 +123,15 @@ void InProcessStrategy::run_parts(const Batch& batch,
 
 at::Tensor InProcessStrategy::training_step(const Batch& batch, int64_t index) {
   if (replicas_.empty()) return DdpStrategy::training_step(batch, index);
-  at::Tensor total;
+  std::vector<std::pair<Loss, double>> losses;
   run_parts(batch, [&](Module& module, const Batch& part) {
     const at::Tensor loss = module.training_step(part, index);
     if (!loss.defined()) return;
-    const double share =
-        batch.size() > 0 ? static_cast<double>(part.size()) / static_cast<double>(batch.size()) : 1;
-    const at::Tensor weighted = loss.to(root_device()) * share;
-    total = total.defined() ? total + weighted : weighted;
+    losses.emplace_back(take_loss(module, loss.to(root_device())), share_of(part, batch));
   });
-  return total;
+  const Loss total = join_losses(losses);
+  give_tokens(module(), total.tokens);
+  return total.mean;
 }
 
 void InProcessStrategy::backward(const at::Tensor& loss, const BackwardOptions& options,

@@ -47,18 +47,6 @@ void copy_from_rank_zero(const std::vector<at::Tensor>& tensors, const Communica
   c10d::broadcast_coalesced(ranks.process_group(), tensors, bucket_bytes);
 }
 
-std::vector<std::pair<std::string, Sequential*>> outermost_sequentials(
-    const torch::nn::Module& module) {
-  std::vector<std::pair<std::string, Sequential*>> nets;
-  for (const auto& layer : module.named_modules("", /*include_self=*/false)) {
-    auto* net = layer.value()->as<Sequential>();
-    if (net == nullptr || (!nets.empty() && layer.key().starts_with(nets.back().first + ".")))
-      continue;
-    nets.emplace_back(layer.key(), net);
-  }
-  return nets;
-}
-
 int64_t bucket_bytes(double bucket_cap_mb) {
   constexpr double kMost = 1 << 20;
   require(bucket_cap_mb > 0 && bucket_cap_mb <= kMost, "bucket_cap_mb", bucket_cap_mb,

@@ -7,7 +7,6 @@
 #include <torch/nn/module.h>
 
 #include "lockstep/framework/collectives/communicator.h"
-#include "lockstep/framework/module/sequential.h"
 
 namespace lockstep::internal {
 
@@ -18,10 +17,6 @@ void check_same_model(const torch::nn::Module& module, const Communicator& ranks
 /// Gives every rank the values of rank 0.
 void copy_from_rank_zero(const std::vector<at::Tensor>& tensors, const Communicator& ranks,
                          int64_t bucket_bytes, std::string_view purpose, CallSite site);
-
-/// By their path in `module`, in the order of registration.
-std::vector<std::pair<std::string, Sequential*>> outermost_sequentials(
-    const torch::nn::Module& module);
 
 /// Throws MisconfigurationError unless it is positive.
 int64_t bucket_bytes(double bucket_cap_mb);

@@ -116,7 +116,7 @@ at::Tensor Call::gradient_norm() { return fitting("gradient_norm").gradient_norm
 
 void Call::manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site) {
   if (phase() != Phase::kTrain) throw Error("A backward pass belongs in training_step.");
-  fitting("manual_backward").backward(loss, {.retain_graph = retain_graph}, site);
+  fitting("manual_backward").manual_backward(loss, retain_graph, site);
 }
 
 void Call::manual_step(torch::optim::Optimizer& optimizer) {

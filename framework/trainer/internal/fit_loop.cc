@@ -55,8 +55,8 @@ class FitLoop {
   void set_up() {
     refuse_conflicts();
     state_.optimizers = job_.module().configure_optimizers();
-    const std::vector<Repeats> repeats = drop_repeated_parameters(job_);
-    check_trained_tensors(job_);
+    const std::vector<Repeats> repeats = drop_repeated_parameters(job_.module(), state_.optimizers);
+    check_trained_tensors(job_.module(), state_.optimizers, job_.setup());
     state_.fit.ckpt_path = inputs_.ckpt_path.string();
     state_.stop_requested = false;
     state_.from_workers.reset();

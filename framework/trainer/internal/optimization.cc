@@ -9,6 +9,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/module/monitor.h"
+#include "lockstep/framework/strategies/internal/batch_parts.h"
 #include "lockstep/framework/strategies/internal/lone_sample.h"
 #include "lockstep/framework/strategies/sync_batch_norm.h"
 
@@ -25,6 +26,25 @@ bool is_scheduled_to_rest(const torch::optim::Optimizer& optimizer, const Optimi
          std::ranges::any_of(optimizer.param_groups(), [](const auto& group) {
            return group.options().get_lr() < kNextToNothing;
          });
+}
+
+/// For a step, and for its backward pass too, which may recompute a part of it.
+class ScopedBatchStatistics {
+ public:
+  ScopedBatchStatistics(const Call& job, int64_t batch_size) {
+    if (!job.options().sync_batchnorm) return;
+    synced_.emplace(job.data_communicator());
+    if (batch_size == 1 && job.data_communicator().world_size() > 1) lone_sample_.emplace(job.module());
+  }
+
+ private:
+  std::optional<ScopedSyncBatchNorm> synced_;
+  std::optional<ScopedLoneSample> lone_sample_;
+};
+
+void require_one_number(const at::Tensor& loss) {
+  if (!loss.defined() || loss.numel() == 1) return;
+  throw Error(fmt::format("The loss must be one number, but has shape {}.", loss.sizes().vec()));
 }
 
 }  // namespace
@@ -58,43 +78,65 @@ void Optimization::watching_gradients(const std::function<void()>& hook) {
 
 at::Tensor Optimization::training_step(const Batch& batch) {
   const ScopedAutocast autocast(job_.device().type(), job_.precision().autocast_dtype());
-  std::optional<ScopedSyncBatchNorm> synced;
-  std::optional<ScopedLoneSample> lone_sample;
-  if (job_.options().sync_batchnorm) {
-    synced.emplace(job_.data_communicator());
-    if (batch.size() == 1 && job_.data_communicator().world_size() > 1) {
-      lone_sample.emplace(job_.module());
-    }
-  }
+  const ScopedBatchStatistics statistics(job_, batch_size_);
   current_host().observer().on_training_step();
   return job_.strategy().training_step(batch, job_.progress().batch);
 }
 
 at::Tensor Optimization::run_batch(const Batch& batch, PlaceInStep place, CallSite site) {
   const int64_t step = job_.global_step();
+  const bool optimizes = !job_.optimizers().optimizers().empty();
   unscaled_.clear();
-  const at::Tensor loss = training_step(batch);
+  batch_size_ = batch.size();
+  give_tokens(job_.module(), {});
+  at::Tensor loss;
   if (!job_.module().automatic_optimization) {
+    loss = training_step(batch);
     if (job_.global_step() != step) job_.precision().update_scale();
+  } else if (optimizes && job_.strategy().interleaves()) {
+    loss = run_interleaved(batch, place, site);
   } else {
+    const Loss taken = take_loss(job_.module(), training_step(batch));
+    loss = taken.mean;
     if (place.first) zero_gradients();
-    if (!job_.optimizers().optimizers().empty()) {
-      const int64_t batches = job_.options().accumulate_grad_batches;
-      backward(loss.defined() && batches > 1 ? loss / batches : loss, {.reduce = place.last}, site);
-    }
-    if (place.last) finish_step();
+    const auto batches = static_cast<double>(job_.options().accumulate_grad_batches);
+    if (optimizes) backward(taken, TokenMean::weigh(taken, batches), {.reduce = place.last}, site);
   }
+  if (job_.module().automatic_optimization && place.last) finish_step();
   gradient_watch_.end();
   return loss.defined() ? loss.detach() : loss;
 }
 
+at::Tensor Optimization::run_interleaved(const Batch& batch, PlaceInStep place, CallSite site) {
+  if (place.first) zero_gradients();
+  begin_backward(place.last);
+  const auto weigh = [this](const Loss& part, double share) {
+    const ScopedAutocast full_precision(job_.device().type(), std::nullopt);
+    const auto batches = static_cast<double>(job_.options().accumulate_grad_batches);
+    return before_backward(TokenMean::weigh(part, batches / share));
+  };
+  Loss loss;
+  {
+    const ScopedAutocast autocast(job_.device().type(), job_.precision().autocast_dtype());
+    const ScopedBatchStatistics statistics(job_, batch_size_);
+    current_host().observer().on_training_step();
+    loss = job_.strategy().interleaved_step(batch, job_.progress().batch,
+                                            {weigh, place.last, site, &job_.logs()});
+  }
+  if (loss.mean.defined()) current_host().observer().on_loss(loss.mean);
+  after_backward(loss, place.last, site);
+  return loss.mean;
+}
+
 void Optimization::sit_out(PlaceInStep place, CallSite site) {
   if (place.first) zero_gradients();
-  if (place.last) vote_.post();
-  accumulating_ = !place.last;
-  unscaled_.clear();
-  if (!job_.optimizers().optimizers().empty()) job_.strategy().shadow_batch(place.last, site);
+  begin_backward(place.last);
+  if (!job_.optimizers().optimizers().empty()) {
+    job_.strategy().shadow_batch(place.last, site);
+    after_backward({}, place.last, site);
+  }
   if (place.last) finish_step();
+  gradient_watch_.end();
 }
 
 void Optimization::zero_gradients() {
@@ -104,21 +146,53 @@ void Optimization::zero_gradients() {
   }
 }
 
-void Optimization::backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site) {
-  if (loss.defined() && loss.numel() != 1) {
-    throw Error(fmt::format("The loss must be one number, but has shape {}.", loss.sizes().vec()));
-  }
+at::Tensor Optimization::before_backward(const at::Tensor& weighed) {
+  if (!weighed.defined()) return weighed;
+  require_one_number(weighed);
+  at::Tensor scaled = job_.precision().scale_loss(weighed);
+  job_.notify(&Hooks::on_before_backward, scaled);
+  return scaled;
+}
+
+void Optimization::begin_backward(bool reduce) {
+  gradient_watch_.end();
+  if (reduce) vote_.post();
+  accumulating_ = !reduce;
+  unscaled_.clear();
+}
+
+void Optimization::backward(const Loss& loss, const at::Tensor& weighed,
+                            const BackwardOptions& options, CallSite site) {
   gradient_watch_.end();
   const ScopedAutocast full_precision(job_.device().type(), std::nullopt);
-  const at::Tensor scaled = loss.defined() ? job_.precision().scale_loss(loss) : loss;
-  if (loss.defined()) job_.notify(&Hooks::on_before_backward, scaled);
-  if (loss.defined()) current_host().observer().on_loss(loss);
-  if (options.reduce) vote_.post();
-  accumulating_ = !options.reduce;
-  unscaled_.clear();
-  job_.strategy().backward(scaled, options, site);
+  const at::Tensor scaled = before_backward(weighed);
+  if (weighed.defined()) current_host().observer().on_loss(weighed);
+  begin_backward(options.reduce);
+  {
+    std::optional<ScopedBatchStatistics> statistics;  // A manual step is within one already.
+    if (job_.module().automatic_optimization) statistics.emplace(job_, batch_size_);
+    job_.strategy().backward(scaled, options, site);
+  }
+  after_backward(loss, options.reduce, site);
+}
+
+void Optimization::after_backward(const Loss& loss, bool reduce, CallSite site) {
+  token_mean_.count(loss);
+  if (reduce) {
+    // A rank that has sat the step out cannot know.
+    const bool counted = job_.joins_uneven_inputs()
+                             ? vote_.any(token_mean_.has_counted(), "who has counted tokens")
+                             : token_mean_.has_counted();
+    token_mean_.finish(counted, job_.optimizers(), job_.data_communicator(), site);
+  }
   gradient_watch_.begin();  // A manual step goes on from here, too.
-  if (loss.defined()) job_.notify(&Hooks::on_after_backward);
+  if (loss.mean.defined()) job_.notify(&Hooks::on_after_backward);
+}
+
+void Optimization::manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site) {
+  const at::Tensor weighed =
+      TokenMean::weigh_at_once(take_loss(job_.module(), loss), job_.data_communicator());
+  backward({loss}, weighed, {.retain_graph = retain_graph}, site);
 }
 
 // Optimizers may share parameters, whose gradients are unscaled once.

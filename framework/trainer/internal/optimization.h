@@ -6,6 +6,7 @@
 #include "lockstep/framework/trainer/internal/gradient_watch.h"
 #include "lockstep/framework/trainer/internal/step_start.h"
 #include "lockstep/framework/trainer/internal/stop_vote.h"
+#include "lockstep/framework/trainer/internal/token_mean.h"
 
 namespace lockstep::internal {
 
@@ -43,12 +44,19 @@ class Optimization {
 
   // For the job's own methods.
 
-  void backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site);
+  void manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site);
   void manual_step(torch::optim::Optimizer& optimizer);
   at::Tensor gradient_norm();
 
  private:
   at::Tensor training_step(const Batch& batch);
+  at::Tensor run_interleaved(const Batch& batch, PlaceInStep place, CallSite site);
+  /// What the backward pass starts from.
+  at::Tensor before_backward(const at::Tensor& weighed);
+  void backward(const Loss& loss, const at::Tensor& weighed, const BackwardOptions& options,
+                CallSite site);
+  void begin_backward(bool reduce);
+  void after_backward(const Loss& loss, bool reduce, CallSite site);
   void zero_gradients();
   bool unscale(const torch::optim::Optimizer& optimizer);
   /// False if an overflow has skipped the step.
@@ -60,6 +68,8 @@ class Optimization {
   StopVote& vote_;
   GradientWatch gradient_watch_;
   std::optional<StepStart> step_start_;
+  TokenMean token_mean_;
+  int64_t batch_size_ = 0;
   bool accumulating_ = false;  ///< The last backward pass was not reduced.
   /// The parameters whose gradients have been unscaled since then, and whether they were finite.
   std::vector<std::pair<at::Tensor, bool>> unscaled_;

@@ -23,9 +23,9 @@ std::map<const void*, std::string> names_in(const Module& module) {
 
 }  // namespace
 
-std::vector<Repeats> drop_repeated_parameters(const Call& job) {
+std::vector<Repeats> drop_repeated_parameters(const Module& module, const Optimizers& optimizers) {
   std::vector<Repeats> all;
-  for (const OptimizerPtr& optimizer : job.optimizers().optimizers()) {
+  for (const OptimizerPtr& optimizer : optimizers.optimizers()) {
     Repeats& repeats = all.emplace_back();
     std::map<const void*, size_t> group_of;
     auto& groups = optimizer->param_groups();
@@ -35,7 +35,7 @@ std::vector<Repeats> drop_repeated_parameters(const Call& job) {
         repeats.push_back(!added);
         if (added) groups[i].params().push_back(parameter);
         if (first->second == i || !parameter.requires_grad()) continue;
-        const auto names = names_in(job.module());
+        const auto names = names_in(module);
         throw MisconfigurationError(fmt::format(
             "{} is in the parameter groups {} and {} of the {}, which would step it twice. If it "
             "is tied to another, list only one of their names.",
@@ -47,15 +47,15 @@ std::vector<Repeats> drop_repeated_parameters(const Call& job) {
   return all;
 }
 
-void check_trained_tensors(const Call& job) {
-  const auto names = names_in(job.module());
+void check_trained_tensors(const Module& module, const Optimizers& optimizers, const Setup& setup) {
+  const auto names = names_in(module);
   // A user's own strategy may keep such a tensor alike, or mean it to differ.
   const bool copied =
-      !job.options().strategy.object && (job.world_size() > 1 || job.plan().own_gpus.size() > 1 ||
-                                         job.plan().strategy.zero_stage > 0);
-  for (const OptimizerPtr& optimizer : job.optimizers().optimizers()) {
-    if (job.world_size() > 1 && std::dynamic_pointer_cast<ZeroRedundancyOptimizer>(optimizer)) {
-      SharedMemory(job.module()).refuse("the ZeroRedundancyOptimizer");
+      !setup.options().strategy.object && (setup.plan().placement.world_size > 1 || setup.plan().own_gpus.size() > 1 ||
+                                         setup.plan().strategy.zero_stage > 0);
+  for (const OptimizerPtr& optimizer : optimizers.optimizers()) {
+    if (setup.plan().placement.world_size > 1 && std::dynamic_pointer_cast<ZeroRedundancyOptimizer>(optimizer)) {
+      SharedMemory(module).refuse("the ZeroRedundancyOptimizer");
     }
     const std::vector<at::Tensor> parameters = parameters_of(*optimizer);
     const auto stray = std::ranges::find_if(parameters, [&](const at::Tensor& each) {

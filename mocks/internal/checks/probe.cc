@@ -117,6 +117,10 @@ void Probe::on_optimizer_step(int64_t step, const torch::nn::Module& module,
   const Parameters parameters = module.named_parameters();
   const auto [entry, is_new] = models_.try_emplace(parameters.size());
   if (is_new) entry->second.layout = layout_of_replica(parameters);
+  for (size_t i = 0; is_new && i < parameters.size(); ++i) {
+    if (std::ranges::count(replicas.slices, parameters[i].key()) > 0)
+      entry->second.layout.parameters[i].origin = replicas.slice + 1;
+  }
   check_step(step, module, parameters, replicas, entry->first,
              {.meant_to_change = !optimizers_.empty(), .optimizers = optimizers_});
   optimizers_.clear();

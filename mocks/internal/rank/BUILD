@@ -56,6 +56,7 @@ lockstep_library(
     deps = [
         ":assertions",
         ":calls",
+        "//framework/layers",
         "//mocks/gpu/internal:backend",
         "//mocks/internal/checks:probe",
         "//mocks/internal/judge",

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/internal/digest.h"
+#include "lockstep/framework/layers/internal/hollow.h"
 #include "lockstep/mocks/gpu/internal/process.h"
 #include "lockstep/mocks/internal/rank/capacity.h"
 
@@ -59,22 +60,18 @@ void Recorder::on_fit_end(const torch::nn::Module& module) {
   record->batches_started = 0;
   record->data_ran_out = false;
 
+  // Of a module that stays divided, a rank has only its own parts.
   const auto parameters = module.named_parameters();
   lockstep::internal::Digest digest;
-  for (const auto& parameter : parameters) {
-    const at::Tensor values = cpu_alias(parameter.value()).contiguous();
-    digest.add({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+  if (record->rank() == 0) record->weights.clear();
+  for (const auto& [name, part, held] : lockstep::internal::held_tensors(module, true)) {
+    const at::Tensor values = cpu_alias(held).contiguous();
+    if (parameters.contains(name))
+      digest.add({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+    if (record->rank() == 0 && part.is_all())
+      record->weights.emplace_back(name, values.view(part.whole).clone());
   }
   record->weights_digest = fmt::format("{:016x}", digest.value());
-
-  if (record->rank() != 0) return;
-  record->weights.clear();
-  for (const auto& tensors : {parameters, module.named_buffers()}) {
-    for (const auto& tensor : tensors) {
-      if (!tensor.value().defined()) continue;
-      record->weights.emplace_back(tensor.key(), cpu_alias(tensor.value()).clone());
-    }
-  }
 }
 
 void Recorder::on_metrics(const std::map<std::string, double>& metrics) {

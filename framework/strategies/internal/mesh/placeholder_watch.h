@@ -10,8 +10,8 @@ namespace lockstep::internal {
 /// A use that spoils a loss or an evaluation is refused. Any other is warned of, once.
 class PlaceholderWatch {
  public:
-  /// `cause` ends the sentence "... uses NAME outside the Sequential's forward pass, but".
-  explicit PlaceholderWatch(std::string cause);
+  /// For the sentence "... uses NAME outside `place`, but `cause`".
+  PlaceholderWatch(std::string place, std::string cause);
 
   void add(const std::string& name, const at::Tensor& placeholder) {
     watch_.add(name, placeholder);
@@ -23,12 +23,13 @@ class PlaceholderWatch {
   void check(const at::Tensor& loss);
   /// Of what has been used since the last of these calls.
   void warn();
+  void refuse_if_used() const;
 
  private:
   template <typename Result>
   Result run(const std::function<Result()>& step);
-  void refuse_if_used() const;
 
+  std::string place_;
   std::string cause_;
   std::string used_;
   bool warned_ = false;

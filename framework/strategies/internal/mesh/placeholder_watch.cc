@@ -1,4 +1,4 @@
-#include "lockstep/framework/strategies/internal/placeholder_watch.h"
+#include "lockstep/framework/strategies/internal/mesh/placeholder_watch.h"
 
 #include <fmt/format.h>
 
@@ -7,8 +7,9 @@
 
 namespace lockstep::internal {
 
-PlaceholderWatch::PlaceholderWatch(std::string cause)
-    : cause_(std::move(cause)),
+PlaceholderWatch::PlaceholderWatch(std::string place, std::string cause)
+    : place_(std::move(place)),
+      cause_(std::move(cause)),
       watch_([this](const std::string& name, const at::Tensor& /*tensor*/, auto /*use*/) {
         if (used_.empty()) used_ = name;
       }) {}
@@ -42,7 +43,7 @@ void PlaceholderWatch::check(const at::Tensor& loss) {
 void PlaceholderWatch::refuse_if_used() const {
   if (used_.empty()) return;
   throw MisconfigurationError(
-      fmt::format("The step uses {} outside the Sequential's forward pass, but {}", used_, cause_));
+      fmt::format("The step uses {} outside {}, but {}", used_, place_, cause_));
 }
 
 void PlaceholderWatch::warn() {
@@ -50,9 +51,8 @@ void PlaceholderWatch::warn() {
   if (name.empty() || std::exchange(warned_, true)) return;
   current_host().warn(
       {"parameter_elsewhere",
-       fmt::format("{} reads as NaN, and what is written to it is lost. It is used outside the "
-                   "Sequential's forward pass, but {}",
-                   name, cause_)});
+       fmt::format("{} reads as NaN, and what is written to it is lost. It is used outside {}, but {}",
+                   name, place_, cause_)});
 }
 
 }  // namespace lockstep::internal

@@ -5,20 +5,20 @@
 
 #include <map>
 
-#include "lockstep/framework/collectives/communicator.h"
-#include "lockstep/framework/optim/optimizers.h"
+#include "lockstep/framework/strategies/internal/mesh/weight_store.h"
+#include "lockstep/framework/strategies/strategy.h"
 
 namespace lockstep::internal {
 
+/// It outlives the store, so that optimizers can be saved after a fit.
 class ShardedOptimizers {
  public:
-  /// By parameter.
-  using Shards = std::map<const void*, at::Tensor>;
+  /// Throws MisconfigurationError for an optimizer that the store's parts would make wrong.
+  static void check(const Optimizers& optimizers, const WeightStore& store, const Mesh& mesh,
+                    bool narrow);
+  ShardedOptimizers(const Optimizers& optimizers, const WeightStore& store, const Mesh& mesh);
 
-  /// Throws MisconfigurationError, before changing any, for an optimizer of any other kind.
-  ShardedOptimizers(const Optimizers& optimizers, const Shards& shards, Communicator ranks);
-
-  /// Those whose state is whole, and stays with them after release().
+  /// Those whose state is of whole tensors, and stays with them after release().
   Optimizers unsharded() const;
 
   /// Every rank must call it.
@@ -30,16 +30,28 @@ class ShardedOptimizers {
   /// Every rank must call it.
   State whole_state(const torch::optim::Optimizer& optimizer) const;
   void load_whole_state(torch::optim::Optimizer& optimizer, const State& state) const;
+  HeldState held_state(const torch::optim::Optimizer& optimizer) const;
+  void load_held_state(torch::optim::Optimizer& optimizer, const State& state) const;
 
  private:
+  enum class Steps {
+    kParameters,  ///< The module's own, as they are.
+    kSlices,
+    kGathered,
+  };
   struct Entry {
     OptimizerPtr optimizer;
+    Steps steps = Steps::kSlices;
     std::vector<at::Tensor> parameters;
-    bool steps_whole = false;
+    std::vector<Part> slices;
+    std::vector<Part> parts;  ///< Of its state.
+    std::vector<bool> here;
     std::optional<State> parked;
   };
 
-  Communicator ranks_;
+  void step_gathered(const Entry& entry) const;
+
+  const Mesh& mesh_;
   bool released_ = false;
   std::map<const torch::optim::Optimizer*, Entry> entries_;
 };
