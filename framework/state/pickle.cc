@@ -4,12 +4,13 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/state/internal/archive.h"
+#include "lockstep/framework/state/internal/zip.h"
 
 namespace lockstep {
 namespace {
 
-constexpr std::string_view kZipStart = "PK\x03\x04";
-constexpr std::string_view kZipEnd = "PK\x05\x06";
+using internal::kZipEnd;
+using internal::kZipStart;
 
 }  // namespace
 
@@ -39,8 +40,8 @@ c10::IValue from_bytes(std::string_view bytes, const std::string& what) {
     const size_t ordered = bytes.find("collections\nOrderedDict\n");
     if (ordered < bytes.find("torch._utils\n")) {
       throw CheckpointError(fmt::format(
-          "Cannot load {}: it holds an OrderedDict, which LibTorch cannot read. In Python, save "
-          "the weights as a plain dictionary: torch.save(dict(model.state_dict()), path)",
+          "Cannot load {}: it holds an OrderedDict, which LibTorch cannot read. Use "
+          "load_weights, or save a plain dictionary: torch.save(dict(model.state_dict()), path)",
           what));
     }
     const auto* torch_error = dynamic_cast<const c10::Error*>(&error);

@@ -3,18 +3,11 @@ load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 package(default_visibility = ["//tools:__subpackages__"])
 
 lockstep_library(
-    name = "plain_data",
-    srcs = [
-        "internal/parse_json.cc",
-        "internal/plain_data.cc",
-        "internal/unpickle.cc",
-    ],
-    hdrs = ["internal/plain_data.h"],
+    name = "parse_json",
+    srcs = ["internal/parse_json.cc"],
+    hdrs = ["internal/parse_json.h"],
     torch = False,
-    deps = [
-        "//framework:errors",
-        "//framework:text",
-    ],
+    deps = ["//framework/state:plain_data"],
 )
 
 lockstep_library(
@@ -33,7 +26,7 @@ lockstep_library(
         "internal/dump_reader.h",
     ],
     deps = [
-        ":plain_data",
+        ":parse_json",
         "//mocks/report:records",
     ],
 )

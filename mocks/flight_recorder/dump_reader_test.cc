@@ -7,7 +7,7 @@
 #include "lockstep/framework/host/file_system.h"
 #include "lockstep/mocks/flight_recorder/internal/authorship.h"
 #include "lockstep/mocks/flight_recorder/internal/fake_job.h"
-#include "lockstep/mocks/flight_recorder/internal/plain_data.h"
+#include "lockstep/mocks/flight_recorder/internal/parse_json.h"
 
 namespace lockstep::test::internal::recorder {
 namespace {
@@ -23,7 +23,7 @@ std::string recorded(const std::string& name) {
 std::string refusal(const std::string& bytes) {
   try {
     DumpReader().read(bytes);
-  } catch (const BadDump& error) {
+  } catch (const BadData& error) {
     return error.what();
   }
   return "accepted";

@@ -9,6 +9,9 @@
 #include <torch/csrc/jit/serialization/import_read.h>
 #include <torch/csrc/jit/serialization/pickler.h>
 
+#include "lockstep/framework/state/internal/checksum.h"
+#include "lockstep/framework/state/internal/zip.h"
+
 namespace lockstep::internal {
 namespace {
 
@@ -16,37 +19,15 @@ using caffe2::serialize::MemoryReadAdapter;
 using caffe2::serialize::PyTorchStreamReader;
 using caffe2::serialize::PyTorchStreamWriter;
 
-// Gives each tensor CPU memory of its own size, and each list the one form that Python reads.
+// Gives each tensor CPU memory of its own size.
 c10::IValue portable(const c10::IValue& value, DeferredTensors& deferred) {
-  if (value.isTensor()) {
-    if (!value.toTensor().defined()) return {};
-    const at::Tensor tensor = value.toTensor().detach();
+  return map_tensors(value, [&](const at::Tensor& given) {
+    at::Tensor tensor = given.detach();
     if (tensor.is_cpu() && tensor.nbytes() == tensor.storage().nbytes()) return tensor;
     return deferred.add(tensor.sizes(), tensor.scalar_type(), [tensor] {
       return at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor);
     });
-  }
-  if (value.isList()) {
-    c10::impl::GenericList list(c10::AnyType::get());
-    for (const c10::IValue& item : value.toListRef()) list.push_back(portable(item, deferred));
-    return list;
-  }
-  if (value.isTuple()) {
-    std::vector<c10::IValue> items;
-    for (const c10::IValue& item : value.toTupleRef().elements()) {
-      items.push_back(portable(item, deferred));
-    }
-    return c10::ivalue::Tuple::create(std::move(items));
-  }
-  if (value.isGenericDict()) {
-    c10::impl::GenericDict dictionary(c10::AnyType::get(), c10::AnyType::get());
-    for (const auto& entry : value.toGenericDict()) {
-      dictionary.insert(entry.key(), portable(entry.value(), deferred));
-    }
-    return dictionary;
-  }
-  // The pickler writes a string that it has seen before as a reference, by identity.
-  return value.isString() ? c10::IValue(value.toStringRef()) : value;
+  });
 }
 
 /// LibTorch's writer calls back from C, which an exception must not cross. So this only notes what
@@ -86,14 +67,33 @@ class RecordWriter {
   }};
 };
 
-template <typename T>
-T number_at(std::string_view bytes, size_t offset) {
-  T number = 0;
-  bytes.copy(reinterpret_cast<char*>(&number), sizeof number, offset);
-  return number;
-}
-
 }  // namespace
+
+c10::IValue map_tensors(const c10::IValue& value, const ChangeTensor& change) {
+  if (value.isTensor())
+    return value.toTensor().defined() ? change(value.toTensor()) : c10::IValue();
+  if (value.isList()) {
+    c10::impl::GenericList list(c10::AnyType::get());  // The one form that Python reads.
+    for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, change));
+    return list;
+  }
+  if (value.isTuple()) {
+    std::vector<c10::IValue> items;
+    for (const c10::IValue& item : value.toTupleRef().elements()) {
+      items.push_back(map_tensors(item, change));
+    }
+    return c10::ivalue::Tuple::create(std::move(items));
+  }
+  if (value.isGenericDict()) {
+    c10::impl::GenericDict dictionary(c10::AnyType::get(), c10::AnyType::get());
+    for (const auto& entry : value.toGenericDict()) {
+      dictionary.insert(entry.key(), map_tensors(entry.value(), change));
+    }
+    return dictionary;
+  }
+  // The pickler writes a string that it has seen before as a reference, by identity.
+  return value.isString() ? c10::IValue(value.toStringRef()) : value;
+}
 
 void write_archive(const c10::IValue& value, DeferredTensors& deferred,
                    const std::function<void(std::string_view)>& sink) {
@@ -136,28 +136,13 @@ c10::IValue read_archive(std::string_view bytes) {
                                            archive);
 }
 
-// The offsets here and below are those of the zip format, counted from the start of each part.
-std::string_view directory_of(std::string_view bytes) {
-  const auto start = number_at<uint32_t>(bytes, bytes.size() - 22 + 16);
-  if (start != 0xffffffffU) return bytes.substr(start);
-  const auto long_ending = number_at<uint64_t>(bytes, bytes.size() - 42 + 8);
-  return bytes.substr(number_at<uint64_t>(bytes, long_ending + 48));
-}
-
 std::optional<std::string> damaged_record(std::string_view bytes) {
   PyTorchStreamReader archive(std::make_shared<MemoryReadAdapter>(bytes.data(), bytes.size()));
-  RecordWriter checksums;  // LibTorch offers its CRC-32 in no other way.
-  for (std::string_view entry = directory_of(bytes); entry.starts_with("PK\x01\x02");) {
-    const auto checksum = number_at<uint32_t>(entry, 16);
-    const std::string_view path = entry.substr(46, number_at<uint16_t>(entry, 28));
-    entry = entry.substr(46 + path.size() + number_at<uint16_t>(entry, 30) +
-                         number_at<uint16_t>(entry, 32));
-    if (checksum == 0) continue;  // The record is empty, or was saved with checksums turned off.
-    std::string name(path.substr(path.find('/') + 1));
+  const auto read = [&](int64_t at, int64_t size) { return std::string(bytes.substr(at, size)); };
+  for (const auto& [name, record] : zip_records(std::ssize(bytes), read)) {
+    if (record.checksum == 0) continue;
     const auto [data, size] = archive.getRecord(name);
-    const std::string_view record(static_cast<const char*>(data.get()), size);
-    const std::string after = checksums.frame("checked/" + name, record).after;
-    if (number_at<uint32_t>(after, 4) != checksum) return name;
+    if (checksum_of({static_cast<const char*>(data.get()), size}) != record.checksum) return name;
   }
   return std::nullopt;
 }

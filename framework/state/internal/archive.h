@@ -11,6 +11,11 @@
 
 namespace lockstep::internal {
 
+using ChangeTensor = std::function<c10::IValue(const at::Tensor&)>;
+
+/// A copy of `value` that shares no list or dictionary with it, and has `change` of each tensor.
+c10::IValue map_tensors(const c10::IValue& value, const ChangeTensor& change);
+
 /// Gives `sink` the bytes of to_bytes(value) in order, with one tensor at a time copied to the CPU.
 /// `value` may hold stand-ins of `deferred`, all of which are fetched.
 void write_archive(const c10::IValue& value, DeferredTensors& deferred,
@@ -18,9 +23,6 @@ void write_archive(const c10::IValue& value, DeferredTensors& deferred,
 
 /// from_bytes without its checks, for what another rank has just written.
 c10::IValue read_archive(std::string_view bytes);
-
-/// The archive's list of records, with the size and checksum of each.
-std::string_view directory_of(std::string_view bytes);
 
 /// The first record that does not match its checksum, which LibTorch does not look at, or nothing.
 std::optional<std::string> damaged_record(std::string_view bytes);

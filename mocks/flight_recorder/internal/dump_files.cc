@@ -15,7 +15,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/flight_recorder/internal/dump_reader.h"
-#include "lockstep/mocks/flight_recorder/internal/plain_data.h"
+#include "lockstep/mocks/flight_recorder/internal/parse_json.h"
 
 namespace lockstep::test::internal::recorder {
 namespace {
@@ -80,13 +80,13 @@ std::vector<fs::path> dumps_below(const fs::path& folder) {
 Dump read_file(const fs::path& file, DumpReader& reader, std::string& bytes) {
   const uintmax_t size = fs::file_size(file);
   if (size > kMostFileBytes) {
-    throw BadDump(fmt::format("it is larger than {} MiB", kMostFileBytes >> 20));
+    throw BadData(fmt::format("it is larger than {} MiB", kMostFileBytes >> 20));
   }
   load(file, size, bytes);
   Dump dump = reader.read(bytes);
   const std::optional<int> rank = split_name(file.filename()).rank;
   if (!rank || *rank >= kMostRanks) {
-    throw BadDump(fmt::format(
+    throw BadData(fmt::format(
         "only its name can tell its rank, so end that in a number below {}, as in trace_3",
         kMostRanks));
   }
@@ -136,7 +136,7 @@ std::vector<Dump> read_dumps(const std::vector<fs::path>& paths) {
     for (size_t i = next++; i < files.size(); i = next++) {
       try {
         dumps[i] = read_file(files[i], reader, bytes);
-      } catch (const BadDump& error) {
+      } catch (const BadData& error) {
         errors[i] = cannot_read(files[i], error.what());
       } catch (const fs::filesystem_error& error) {
         errors[i] = cannot_read(files[i], error.code().message());

@@ -12,7 +12,7 @@
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/mocks/flight_recorder/internal/authorship.h"
 #include "lockstep/mocks/flight_recorder/internal/call_names.h"
-#include "lockstep/mocks/flight_recorder/internal/plain_data.h"
+#include "lockstep/mocks/flight_recorder/internal/parse_json.h"
 
 namespace lockstep::test::internal::recorder {
 namespace {
@@ -88,7 +88,7 @@ Roster parse_roster(std::string_view text) {
   std::ranges::sort(roster.sorted);
   if (roster.sorted.front() < 0 || roster.sorted.back() >= kMostRanks ||
       std::ranges::adjacent_find(roster.sorted) != roster.sorted.end()) {
-    throw BadDump(fmt::format("the ranks of one of its groups are not distinct numbers below {}",
+    throw BadData(fmt::format("the ranks of one of its groups are not distinct numbers below {}",
                               kMostRanks));
   }
   return roster;
@@ -112,7 +112,7 @@ struct DumpReader::Shared {
 };
 
 struct DumpReader::Scratch {
-  PlainData data;
+  PlainData data{"a Flight Recorder dump"};
   Call call;
 };
 
@@ -124,7 +124,7 @@ class DumpReader::Reading {
   Dump read(Value root) {
     if (data_.find(root, "version").kind != Value::Kind::kText ||
         (data_.find(root, "pg_config").is_none() && data_.find(root, "entries").is_none())) {
-      throw BadDump("it is not a Flight Recorder dump");
+      throw BadData("it is not a Flight Recorder dump");
     }
     read_groups(root);
     const std::span<const Value> entries = data_.list(data_.find(root, "entries"));
@@ -178,7 +178,7 @@ class DumpReader::Reading {
       fields.*field = pairs[i + 1];
     }
     if (fields.name.is_none() || fields.sequence.is_none() || fields.group.is_none()) {
-      throw BadDump(
+      throw BadData(
           "an entry lacks profiling_name, process_group or collective_seq_id, so it is damaged "
           "or from an old PyTorch");
     }
@@ -238,7 +238,7 @@ class DumpReader::Reading {
 
   size_t track_of(const Fields& fields, const std::string& backend) {
     const std::span<const Value> group = data_.list(fields.group);
-    if (group.size() != 2) throw BadDump("a process_group is not a name and a description");
+    if (group.size() != 2) throw BadData("a process_group is not a name and a description");
     const std::string_view name = data_.text(group[0]);
     const int64_t id = count(fields.group_id);
     const auto [place, is_new] =
@@ -305,7 +305,7 @@ class DumpReader::Reading {
     for (const Value& size : data_.list(shape)) {
       if (size.is_none() || __builtin_mul_overflow(product, count(size), &product) ||
           product > kLargest) {
-        throw BadDump("it has a shape that no tensor has");
+        throw BadData("it has a shape that no tensor has");
       }
     }
     return product;
@@ -407,9 +407,9 @@ DumpReader::DumpReader()
 DumpReader::~DumpReader() = default;
 
 Dump DumpReader::read(std::string_view bytes) {
-  if (bytes.empty()) throw BadDump("it is empty");
+  if (bytes.empty()) throw BadData("it is empty");
   if (!is_pickle(bytes) && !is_json_object(bytes)) {
-    throw BadDump("it is not a Flight Recorder dump, which is a bare pickle or JSON in UTF-8");
+    throw BadData("it is not a Flight Recorder dump, which is a bare pickle or JSON in UTF-8");
   }
   PlainData& data = scratch_->data;
   const Value root = is_pickle(bytes) ? unpickle(bytes, data) : parse_json(bytes, data);

@@ -17,7 +17,7 @@ class DumpReader {
   DumpReader();
   ~DumpReader();
 
-  /// Leaves out the file, the rank and the time of writing. Throws BadDump.
+  /// Leaves out the file, the rank and the time of writing. Throws BadData.
   Dump read(std::string_view bytes);
 
  private:

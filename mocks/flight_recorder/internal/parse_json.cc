@@ -1,7 +1,7 @@
+#include "lockstep/mocks/flight_recorder/internal/parse_json.h"
+
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
-
-#include "lockstep/mocks/flight_recorder/internal/plain_data.h"
 
 namespace lockstep::test::internal::recorder {
 namespace {
@@ -35,7 +35,7 @@ class JsonEvents final : public nlohmann::json::json_sax_t {
   bool parse_error(size_t position, const std::string& /*token*/,
                    const nlohmann::json::exception& /*error*/) override {
     if (position > file_bytes_) throw truncated(file_bytes_);
-    throw BadDump(fmt::format("it is not valid JSON, at byte {}", position));
+    throw BadData(fmt::format("it is not valid JSON, at byte {}", position));
   }
 
  private:

@@ -1,11 +1,11 @@
 // A tree of numbers, text, lists and dictionaries, as a pickle or a JSON text holds it.
 //
-//   PlainData data;
+//   PlainData data("a Flight Recorder dump");
 //   const Value root = unpickle(bytes, data);
 //   for (const Value& entry : data.list(data.find(root, "entries"))) ...
 //
-// A large job leaves 30 million entries, so one PlainData serves file after file and keeps its
-// memory, and text points into the file's bytes.
+// A large job's dumps have 30 million entries, so one PlainData serves file after file and keeps
+// its memory, and text points into the file's bytes.
 #pragma once
 
 #include <cstdint>
@@ -18,16 +18,16 @@
 
 #include "lockstep/framework/errors.h"
 
-namespace lockstep::test::internal::recorder {
+namespace lockstep::internal {
 
 /// Its message is a clause about the file, such as "it is truncated".
-class BadDump : public Error {
+class BadData : public Error {
  public:
   using Error::Error;
 };
 
 struct Value {
-  enum class Kind : uint32_t { kNone, kInteger, kReal, kText, kList, kDictionary };
+  enum class Kind : uint32_t { kNone, kInteger, kReal, kText, kList, kDictionary, kName, kObject };
 
   static Value of(int64_t number) { return {Kind::kInteger, 0, {.number = number}}; }
   static Value of(std::string_view text) {
@@ -35,21 +35,27 @@ struct Value {
         Kind::kText, static_cast<uint32_t>(text.size()), {.text = std::to_address(text.begin())}};
   }
   bool is_none() const { return kind == Kind::kNone; }
+  bool is_boolean() const { return kind == Kind::kInteger && extent == 1; }
+  bool is_tuple() const { return kind == Kind::kList && as.number == 1; }
 
   Kind kind = Kind::kNone;
-  uint32_t extent = 0;  ///< The length of a text, or the number of a list or dictionary.
+  uint32_t extent = 0;  ///< The length of a text, or the number of what has contents.
   union {
     int64_t number;  ///< A boolean is 0 or 1.
+    double real;
     const char* text;
   } as{};
 };
 
 class PlainData {
  public:
+  /// `expected` is what the files should be, for messages.
+  explicit PlainData(const char* expected) : expected_(expected) {}
+
   /// Forgets every value, to make way for those of a file of this size.
   void reset(size_t file_bytes);
 
-  /// A new and empty list or dictionary.
+  /// One that has contents, and none so far.
   Value add(Value::Kind kind) {
     if (used_ == containers_.size()) containers_.emplace_back();
     containers_[used_].clear();
@@ -57,11 +63,12 @@ class PlainData {
   }
   /// For text that does not stand in the file's bytes as it is.
   Value add(std::string text) { return Value::of(texts_.emplace_back(std::move(text))); }
-  /// A dictionary's keys and values alternate.
+  /// A dictionary's keys and values alternate. A name has its module and itself, and an object the
+  /// ObjectFields.
   std::vector<Value>& contents(Value container) { return containers_[container.extent]; }
   size_t containers() const { return used_; }
 
-  // These throw BadDump for a value of another kind. None reads as empty, or as 0.
+  // These throw BadData for a value of another kind. None reads as empty, or as 0.
 
   std::span<const Value> list(Value value) { return items(value, Value::Kind::kList); }
   std::span<const Value> dictionary(Value value) { return items(value, Value::Kind::kDictionary); }
@@ -87,26 +94,35 @@ class PlainData {
   }
   // A pickle can name one large value any number of times, so reading is rationed.
   void spend(size_t amount) {
-    if (amount > allowance_) throw BadDump("it repeats its values far more often than a dump does");
+    if (amount > allowance_)
+      throw BadData("it repeats its values far more often than a real one does");
     allowance_ -= amount;
   }
   int64_t convert(Value value);
-  [[noreturn]] static void refuse(Value::Kind wanted);
+  [[noreturn]] void refuse(Value::Kind wanted) const;
 
+  const char* expected_;
   std::vector<std::vector<Value>> containers_;
   uint32_t used_ = 0;
   std::deque<std::string> texts_;
   size_t allowance_ = 0;
 };
 
-/// Reads protocols 2 to 5, but only their plain data: whatever would name, build or call an object
-/// is refused. The result lives as long as `bytes`, and until `data` is used again.
-Value unpickle(std::string_view bytes, PlainData& data);
+/// What a pickle says of an object, which is never built.
+enum ObjectField {
+  kObjectMaker,      ///< A name. None for a persistent id, such as PyTorch gives each storage.
+  kObjectArguments,  ///< Or that id.
+  kObjectState,
+  kObjectItems,  ///< A dictionary.
+};
 
-/// Likewise for JSON.
-Value parse_json(std::string_view bytes, PlainData& data);
+enum class Objects { kRefuse, kDescribe };
+
+/// Reads protocols 2 to 5, and runs nothing. The result lives as long as `bytes`, and until `data`
+/// is used again. Where objects are described, bytes and sets are objects with no maker.
+Value unpickle(std::string_view bytes, PlainData& data, Objects objects = Objects::kRefuse);
 
 /// For a file that ends before its data does.
-BadDump truncated(size_t file_bytes);
+BadData truncated(size_t file_bytes);
 
-}  // namespace lockstep::test::internal::recorder
+}  // namespace lockstep::internal

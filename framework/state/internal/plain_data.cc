@@ -1,4 +1,4 @@
-#include "lockstep/mocks/flight_recorder/internal/plain_data.h"
+#include "lockstep/framework/state/internal/plain_data.h"
 
 #include <array>
 
@@ -6,7 +6,7 @@
 
 #include "lockstep/framework/internal/text.h"
 
-namespace lockstep::test::internal::recorder {
+namespace lockstep::internal {
 
 void PlainData::reset(size_t file_bytes) {
   constexpr size_t kReadsOfEachByte = 64;
@@ -29,22 +29,21 @@ Value PlainData::find(Value container, std::string_view key) {
 int64_t PlainData::convert(Value value) {
   if (value.is_none()) return 0;
   if (value.kind == Value::Kind::kText) {
-    if (const auto number = lockstep::internal::parse_integer<int64_t>(text(value))) return *number;
+    if (const auto number = parse_integer<int64_t>(text(value))) return *number;
   }
   refuse(Value::Kind::kInteger);
 }
 
-void PlainData::refuse(Value::Kind wanted) {
+void PlainData::refuse(Value::Kind wanted) const {
   constexpr std::array kNames = {"nothing", "an integer", "a number",
                                  "text",    "a list",     "a dictionary"};
-  throw BadDump(fmt::format("it has something else where a Flight Recorder dump has {}",
+  throw BadData(fmt::format("it has something else where {} has {}", expected_,
                             kNames.at(static_cast<size_t>(wanted))));
 }
 
-BadDump truncated(size_t file_bytes) {
-  return BadDump{
-      fmt::format("it is truncated, after {}",
-                  lockstep::internal::counted(static_cast<int64_t>(file_bytes), "byte"))};
+BadData truncated(size_t file_bytes) {
+  return BadData{
+      fmt::format("it is truncated, after {}", counted(static_cast<int64_t>(file_bytes), "byte"))};
 }
 
-}  // namespace lockstep::test::internal::recorder
+}  // namespace lockstep::internal
