@@ -100,6 +100,21 @@ lockstep_test(
 )
 
 lockstep_library(
+    name = "weights_commands",
+    srcs = [
+        "export_command.cc",
+        "inspect_command.cc",
+    ],
+    hdrs = ["weights_commands.h"],
+    hot = False,
+    deps = [
+        ":run_command",
+        "//framework/checkpoint",
+        "//scenarios:format",
+    ],
+)
+
+lockstep_library(
     name = "capture_command",
     srcs = ["capture_command.cc"],
     hdrs = ["capture_command.h"],
@@ -183,6 +198,7 @@ lockstep_binary(
         ":explore_command",
         ":run_command",
         ":simulate_command",
+        ":weights_commands",
         "//framework:version",
     ],
 )

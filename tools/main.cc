@@ -15,6 +15,7 @@
 #include "lockstep/tools/run_command.h"
 #include "lockstep/tools/simulate_command.h"
 #include "lockstep/tools/terminal.h"
+#include "lockstep/tools/weights_commands.h"
 
 namespace lockstep::tools {
 namespace {
@@ -45,6 +46,7 @@ std::string examples() {
          "  lockstep run hang.yaml --html hang.html\n"
          "  lockstep check train.sbatch --devices 4\n"
          "  lockstep explain dumps/\n"
+         "  lockstep export last.ckpt tuned/ --dtype bfloat16\n"
          "  lockstep explore job.yaml --seeds 1000\n"
          "  lockstep launch job.yaml -- python train.py\n"
          "  srun lockstep capture > job.yaml\n\n"
@@ -111,6 +113,35 @@ void add_explain(CLI::App& app, int& status) {
   explain->add_option("--html", arguments->html, "Write a page with each rank's last calls")
       ->type_name("FILE");
   explain->callback([arguments, &status] { status = explain_command(*arguments, std::cout); });
+}
+
+void add_export(CLI::App& app, int& status) {
+  const auto arguments = std::make_shared<ExportArguments>();
+  CLI::App* command = app.add_subcommand(
+      "export", "Write a checkpoint's weights as safetensors, which Transformers loads");
+  command->add_option("CHECKPOINT", arguments->checkpoint, "Or any other weights")->required();
+  command->add_option("FOLDER", arguments->folder, "Or one file, if it ends in .safetensors")
+      ->required();
+  command
+      ->add_option("--dtype", arguments->dtype, "Of floating-point tensors; by default their own")
+      ->check(CLI::IsMember({"float64", "float32", "float16", "bfloat16"}));
+  command->add_option("--prefix", arguments->prefix, "Take only names that begin so, and drop it");
+  command->add_option("--config", arguments->config, "Copy this to FOLDER as config.json")
+      ->type_name("FILE");
+  command->add_option("--max-shard-size", arguments->max_shard_size, "Of each file")
+      ->type_name("SIZE")
+      ->capture_default_str();
+  command->callback([arguments, &status] { status = export_command(*arguments, std::cout); });
+}
+
+void add_inspect(CLI::App& app, int& status) {
+  const auto arguments = std::make_shared<InspectArguments>();
+  CLI::App* inspect =
+      app.add_subcommand("inspect", "Say what a checkpoint holds, and whether it is whole");
+  inspect->add_option("PATH", arguments->path, "A checkpoint, or any other weights")->required();
+  inspect->add_flag("--tensors", arguments->tensors, "List the weights");
+  inspect->add_flag("--json", arguments->json, "Print it as JSON, and nothing else");
+  inspect->callback([arguments, &status] { status = inspect_command(*arguments, std::cout); });
 }
 
 void add_launch(CLI::App& app, const std::vector<std::string>& program, int& status) {
@@ -189,6 +220,8 @@ int dispatch(int count, char** arguments) {
   add_explore(app, status);
   add_check(app, status);
   add_explain(app, status);
+  add_export(app, status);
+  add_inspect(app, status);
   const std::vector<std::string> program = take_program(count, arguments);
   add_simulate(app, program, status);
   add_launch(app, program, status);

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "lockstep/framework/checkpoint/internal/file.h"
+#include "lockstep/framework/checkpoint/internal/writer.h"
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/internal/require.h"
 
@@ -78,40 +78,41 @@ void ModelCheckpoint::save() {
   const std::optional<double> score =
       options_.monitor.empty() ? static_cast<double>(job().global_step()) : monitor_.fresh(job());
   if (options_.save_last) last_ = options_.dirpath / "last.ckpt";
-  if (score) save_among_best(*score);
-  if (options_.save_last) job().save_checkpoint(last_);
+  const bool saved_last = score && save_among_best(*score);
+  if (options_.save_last && !saved_last) job().save_checkpoint(last_);
 }
 
-void ModelCheckpoint::save_among_best(double score) {
+bool ModelCheckpoint::save_among_best(double score) {
   const auto place = std::ranges::find_if(kept_, [&](const Kept& kept) {
     if (options_.monitor.empty()) return true;
     if (std::isnan(kept.score)) return !std::isnan(score);
     return options_.mode == Mode::kMin ? score < kept.score : score > kept.score;
   });
   const bool limited = options_.save_top_k >= 0;
-  if (limited && place - kept_.begin() >= options_.save_top_k) return;
+  if (limited && place - kept_.begin() >= options_.save_top_k) return false;
 
+  auto& saver = dynamic_cast<internal::SavesCheckpoints&>(job());
+  saver.finish_saving();
+  internal::SaveRequest request{.path = unused_path(),
+                                .on_failure = [this, before = kept_] { kept_ = before; },
+                                .site = std::source_location::current()};
+  if (options_.save_last && saver.saves_in_background()) request.copy = last_;
   // The file holds this callback's state, so that must already be as it will be afterwards.
-  const std::filesystem::path path = unused_path();
-  const std::vector<Kept> before = kept_;
-  kept_.insert(place, {path, score});
-  std::vector<Kept> displaced;
-  if (limited && std::ssize(kept_) > options_.save_top_k) {
-    displaced.assign(kept_.begin() + options_.save_top_k, kept_.end());
-    kept_.resize(options_.save_top_k);
+  kept_.insert(place, {request.path, score});
+  for (; limited && std::ssize(kept_) > options_.save_top_k; kept_.pop_back()) {
+    // Those in another folder belong to the run that this one resumed.
+    const std::filesystem::path& old = kept_.back().path;
+    if (old == options_.dirpath / old.filename() && old != request.path) {
+      request.displaces.push_back(old);
+    }
   }
   try {
-    job().save_checkpoint(path);
+    saver.save(request);
   } catch (const IoError&) {
-    kept_ = before;
+    request.on_failure();
     throw;
   }
-  if (!job().is_global_zero()) return;
-  for (const Kept& old : displaced) {
-    // Those in another folder belong to the run that this one resumed.
-    const bool ours = old.path == options_.dirpath / old.path.filename();
-    if (ours && old.path != path) current_host().files().remove(old.path);
-  }
+  return !request.copy.empty();
 }
 
 std::filesystem::path ModelCheckpoint::unused_path() const {

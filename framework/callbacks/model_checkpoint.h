@@ -54,7 +54,8 @@ class ModelCheckpoint : public Callback {
   };
 
   void save();
-  void save_among_best(double score);
+  /// Returns whether it has saved last.ckpt too.
+  bool save_among_best(double score);
   std::filesystem::path unused_path() const;
 
   ModelCheckpointOptions options_;

@@ -3,13 +3,36 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "lockstep/framework/checkpoint/internal/file.h"
 #include "lockstep/framework/checkpoint/internal/fit.h"
-#include "lockstep/framework/errors.h"
+#include "lockstep/framework/checkpoint/internal/saved.h"
+#include "lockstep/framework/internal/overrides.h"
 #include "lockstep/framework/internal/shared_memory.h"
 #include "lockstep/framework/module/hooks.h"
 
 namespace lockstep {
+namespace {
+
+internal::WeightsMatch verified_match(const torch::nn::Module& module,
+                                      const internal::WeightsSourcePtr& source,
+                                      const std::filesystem::path& path,
+                                      const LoadOptions& options) {
+  const std::vector<HeldTensor> held = internal::whole_tensors(module);
+  internal::WeightsMatch match;
+  internal::naming_file(path, [&] {
+    match = internal::match_weights(module, held, source, options);
+    match.verify(held);
+  });
+  return match;
+}
+
+LoadReport load_from(torch::nn::Module& module, const internal::WeightsSourcePtr& source,
+                     const std::filesystem::path& path, const LoadOptions& options) {
+  const internal::WeightsMatch match = verified_match(module, source, path, options);
+  match.fill(internal::whole_tensors(module));
+  return match.report;
+}
+
+}  // namespace
 
 State state_dict(const torch::nn::Module& module) {
   State weights;
@@ -45,27 +68,21 @@ std::string LoadReport::summary() const {
 
 LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path,
                         const LoadOptions& options) {
-  const internal::WeightsSourcePtr source = internal::open_weights(path);
-  const std::vector<HeldTensor> held = internal::whole_tensors(module);
-  internal::WeightsMatch match;
-  internal::naming_file(path, [&] {
-    match = internal::match_weights(module, held, source, options);
-    match.verify(held);
-  });
-  match.fill(held);
-  return match.report;
+  return load_from(module, internal::open_weights(path), path, options);
 }
 
 void load_from_checkpoint(torch::nn::Module& module, const std::filesystem::path& path) {
-  const State file = internal::read_dictionary(path);
-  const bool whole = file.contains("state_dict");
+  const internal::Saved saved = internal::open_saved(path);
+  internal::WeightsSourcePtr source = saved.weights;
   auto* hooks = dynamic_cast<Hooks*>(&module);
-  internal::naming_file(path, [&] {
-    const State weights = whole ? file.get<State>("state_dict") : file;
-    internal::check_state_dict(module, weights);
-    if (whole && hooks != nullptr) hooks->on_load_checkpoint(file);
-    load_state_dict(module, weights);
-  });
+  if (saved.is_checkpoint() && hooks != nullptr &&
+      internal::overrides(*hooks, Hooks(), &Hooks::on_load_checkpoint)) {
+    verified_match(module, source, path, {});
+    const State contents = saved.read(/*all=*/saved.format != internal::Saved::Format::kSharded);
+    internal::naming_file(path, [&] { hooks->on_load_checkpoint(saved.shown(contents)); });
+    source = saved.weights_in(contents);
+  }
+  load_from(module, source, path, {});
 }
 
 }  // namespace lockstep

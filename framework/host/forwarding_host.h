@@ -24,6 +24,9 @@ class ForwardingHost : public Host {
   bool interactive() const override { return target_->interactive(); }
   int free_port() const override { return target_->free_port(); }
   std::chrono::nanoseconds now() const override { return target_->now(); }
+  std::chrono::system_clock::time_point time_of_day() const override {
+    return target_->time_of_day();
+  }
   void sleep_for(std::chrono::nanoseconds duration) override { target_->sleep_for(duration); }
   int gpu_count() const override { return target_->gpu_count(); }
   GpuMemory gpu_memory(int index) const override { return target_->gpu_memory(index); }

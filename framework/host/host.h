@@ -61,6 +61,10 @@ class Host : public Machine {
 
   /// A monotonic clock.
   virtual std::chrono::nanoseconds now() const = 0;
+  /// For stamping logs.
+  virtual std::chrono::system_clock::time_point time_of_day() const {
+    return std::chrono::system_clock::now();
+  }
   virtual void sleep_for(std::chrono::nanoseconds duration) = 0;
 
   /// Creates no context on the GPU.

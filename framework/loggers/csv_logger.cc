@@ -14,8 +14,6 @@ namespace {
 
 using Row = std::vector<std::string>;
 
-constexpr std::string_view kVersionPrefix = "version_";
-
 std::string column_name(const std::string& key) {
   const bool formula = key.find_first_of("=+-@\t\r") == 0;
   return formula ? "'" + key : key;
@@ -55,28 +53,8 @@ std::vector<Row> parse_rows(std::string_view text) {
 
 }  // namespace
 
-std::filesystem::path CsvLogger::open(const std::filesystem::path& default_root_dir) {
-  FileSystem& files = current_host().files();
-  const auto root =
-      (options_.save_dir.empty() ? default_root_dir : options_.save_dir) / options_.name;
-  if (!options_.version) {
-    int64_t next = 0;
-    for (const std::string& name : files.list(root)) {
-      if (!name.starts_with(kVersionPrefix)) continue;
-      const auto number = internal::parse_integer(name.substr(kVersionPrefix.size()));
-      next = std::max(next, int64_t{number.value_or(-1)} + 1);
-    }
-    options_.version = next;
-  }
-  const auto folder = root / fmt::format("{}{}", kVersionPrefix, *options_.version);
-  files.create_directories(folder);
-  reopen(folder);
-  return folder;
-}
-
 void CsvLogger::reopen(const std::filesystem::path& folder) {
-  options_.version =
-      internal::parse_integer<int64_t>(folder.filename().string().substr(kVersionPrefix.size()));
+  VersionedLogger::reopen(folder);
   file_ = folder / "metrics.csv";
   columns_.clear();
 }

@@ -17,6 +17,7 @@ lockstep_library(
     deps = [
         "//framework:overrides",
         "//framework/callbacks",
+        "//framework/checkpoint:placed",
         "//framework/loggers",
         "//framework/plan:resolve",
         "//framework/precision",

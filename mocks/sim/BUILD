@@ -22,6 +22,7 @@ lockstep_library(
     name = "sim",
     srcs = [
         "faults.cc",
+        "internal/background_task.cc",
         "internal/collectives.cc",
         "internal/lane_recorder.cc",
         "internal/process_globals.cc",

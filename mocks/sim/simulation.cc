@@ -30,8 +30,10 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing,
     outside->conclude(world);
   }
   if (stop == Scheduler::Stop::kWatchdog) {
-    static_cast<SimulatedProcess*>(world.scheduler.stuck())
-        ->fail({Outcome::kCrashed, watchdog_verdict(watchdog)});
+    Task* stuck = world.scheduler.stuck();
+    const auto* background = dynamic_cast<BackgroundTask*>(stuck);
+    (background != nullptr ? background->process() : static_cast<SimulatedProcess&>(*stuck))
+        .fail({Outcome::kCrashed, watchdog_verdict(watchdog)});
   }
 
   Records records;

@@ -205,6 +205,9 @@ TrainerOptions trainer_options(const Json& setup) {
       .enable_progress_bar = from.value("enable_progress_bar", false),
       .enable_model_summary = from.value("enable_model_summary", false),
       .default_root_dir = on_own_disk(from, "default_root_dir")};
+  const Json& saving = section(from, "checkpoint");
+  take_if(saving, "format", "sharded", options.checkpoint.format, CheckpointFormat::kSharded);
+  take(saving, "background", options.checkpoint.background);
   take(from, "log_every_n_steps", options.log_every_n_steps);
   take(from, "num_nodes", options.num_nodes);
   take(from, "max_epochs", options.max_epochs);

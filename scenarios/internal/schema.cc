@@ -102,13 +102,17 @@ Json trainer() {
       {"balance", list(integer(-kMaxFeatures, kMaxFeatures)), "The layers of each pipeline stage."},
       {"microbatches", integer(), "Of the pipeline."},
   });
-  const Json checkpoint = section({{"dirpath", text(), "On the made-up cluster's own disk."},
-                                   {"every_n_train_steps", integer(), ""},
-                                   {"every_n_epochs", integer(), ""},
-                                   {"monitor", text(), ""},
-                                   {"mode", mode, ""},
-                                   {"save_top_k", integer(), ""},
-                                   {"save_last", boolean(), ""}});
+  const Json checkpoint =
+      section({{"dirpath", text(), "On the made-up cluster's own disk."},
+               {"every_n_train_steps", integer(), ""},
+               {"every_n_epochs", integer(), ""},
+               {"monitor", text(), ""},
+               {"mode", mode, ""},
+               {"save_top_k", integer(), ""},
+               {"save_last", boolean(), ""},
+               {"format", keyword({"single", "sharded"}),
+                "One file, or a folder in which each rank writes its own part."},
+               {"background", boolean(), "Training goes on during the write."}});
   const Json early_stopping = section({{"monitor", text(), ""},
                                        {"mode", mode, ""},
                                        {"patience", integer(), ""},

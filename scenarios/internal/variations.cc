@@ -164,6 +164,8 @@ Json with_faults(Json scenario, const Extent& extent, uint64_t seed) {
   const int64_t steps = steps_open_to_faults(scenario, extent.steps);
   std::vector<Json> events = events_of(scenario);
   const auto own_events = std::ssize(events);
+  const bool is_sharded =
+      section(section(scenario, "trainer"), "checkpoint").value("format", "") == "sharded";
   for (int64_t left = steps > 0 ? draw(4) : 0; left > 0; --left) {
     Json& event = events.emplace_back(Json::object());
     event["step"] = draw(steps);
@@ -174,7 +176,8 @@ Json with_faults(Json scenario, const Extent& extent, uint64_t seed) {
         event["do"] = "kill";
         break;
       case 2:
-        event.update({{"ranks", Json::array({0})}, {"do", "kill_during_checkpoint"}});
+        event["do"] = "kill_during_checkpoint";
+        if (!is_sharded) event["ranks"] = Json::array({0});  // No other writes.
         break;
       case 3:
         event.update({{"do", "signal"}, {"name", "SIGUSR1"}});

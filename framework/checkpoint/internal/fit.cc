@@ -16,27 +16,6 @@ namespace {
 
 using Names = std::map<std::string, std::string>;
 
-/// The source's names, by what the module would call them.
-Names as_the_module_names_them(const WeightsSource& source, const LoadOptions& options) {
-  std::string prefix = options.prefix;
-  if (!prefix.empty() && std::isalnum(static_cast<unsigned char>(prefix.back())) != 0)
-    prefix += '.';
-  Names offered;
-  for (const std::string& saved : source.names()) {
-    if (!saved.starts_with(prefix)) continue;
-    std::string name = saved.substr(prefix.size());
-    if (options.rename) name = options.rename(name);
-    if (name.empty() || offered.emplace(name, saved).second) continue;
-    throw CheckpointError(
-        fmt::format("rename gives the name {} to both {} and {}.", name, offered[name], saved));
-  }
-  if (offered.empty() && !prefix.empty() && !source.names().empty()) {
-    throw CheckpointError(fmt::format("No name begins with the prefix \"{}\". The first is {}.",
-                                      prefix, source.names().front()));
-  }
-  return offered;
-}
-
 /// For each name, the first that the same tensor has.
 Names first_names(const torch::nn::Module& module) {
   using Place = std::tuple<const void*, int64_t, std::vector<int64_t>, std::vector<int64_t>>;
@@ -82,11 +61,37 @@ std::string hint_at_prefix(const LoadReport& report, const LoadOptions& options)
 
 }  // namespace
 
+std::vector<std::pair<std::string, std::string>> offered_names(const WeightsSource& source,
+                                                               const LoadOptions& options) {
+  std::string prefix = options.prefix;
+  if (!prefix.empty() && std::isalnum(static_cast<unsigned char>(prefix.back())) != 0)
+    prefix += '.';
+  std::vector<std::pair<std::string, std::string>> offered;
+  Names taken;
+  for (const std::string& saved : source.names()) {
+    if (!saved.starts_with(prefix)) continue;
+    std::string name = saved.substr(prefix.size());
+    if (options.rename) name = options.rename(name);
+    if (name.empty()) continue;
+    if (!taken.emplace(name, saved).second) {
+      throw CheckpointError(
+          fmt::format("rename gives the name {} to both {} and {}.", name, taken[name], saved));
+    }
+    offered.emplace_back(name, saved);
+  }
+  if (offered.empty() && !prefix.empty() && !source.names().empty()) {
+    throw CheckpointError(fmt::format("No name begins with the prefix \"{}\". The first is {}.",
+                                      prefix, source.names().front()));
+  }
+  return offered;
+}
+
 WeightsMatch match_weights(const torch::nn::Module& module, const std::vector<HeldTensor>& held,
                            WeightsSourcePtr source, const LoadOptions& options) {
   WeightsMatch match{.source = std::move(source)};
   const WeightsSource& saved = *match.source;
-  Names offered = as_the_module_names_them(saved, options);
+  const auto listed = offered_names(saved, options);
+  Names offered(listed.begin(), listed.end());
   const Names first = first_names(module);
   const auto tensor_of = [&](const std::string& name) {
     return first.contains(name) ? first.at(name) : name;
@@ -146,7 +151,7 @@ void WeightsMatch::verify(const std::vector<HeldTensor>& held) const {
   for (const HeldTensor& each : held) {
     if (!names.contains(each.name)) continue;
     const std::string& name = names.at(each.name);
-    source->at(name).verify(each.part, name);
+    source->at(name).verify(each.part);
     for (const auto& [one, other] : untied) {
       if (other != each.name) continue;
       for (const Part& chunk : chunks_of(each.part, at::kDouble)) {

@@ -25,6 +25,10 @@ struct WeightsMatch {
   void fill(const std::vector<HeldTensor>& held) const;
 };
 
+/// The source's names that `options` take, each after the name that they give it.
+std::vector<std::pair<std::string, std::string>> offered_names(const WeightsSource& source,
+                                                               const LoadOptions& options);
+
 /// Shapes are those of `held`, whose values it does not look at. `module` says which names are one
 /// tensor. So it reads no values, and every rank gets the same answer. Throws CheckpointError if
 /// `options` are strict and the report is not empty.

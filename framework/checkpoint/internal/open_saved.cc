@@ -1,15 +1,17 @@
 // Which format a path has, and the folders that Hugging Face and PyTorch write.
 
-#include <set>
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
-#include "lockstep/framework/checkpoint/internal/file.h"
+#include "lockstep/framework/checkpoint/internal/folder.h"
 #include "lockstep/framework/checkpoint/internal/safetensors.h"
-#include "lockstep/framework/checkpoint/internal/weights_source.h"
+#include "lockstep/framework/checkpoint/internal/saved.h"
+#include "lockstep/framework/checkpoint/internal/shard_index.h"
+#include "lockstep/framework/checkpoint/internal/torch_file.h"
 #include "lockstep/framework/host/host.h"
+#include "lockstep/framework/internal/digest.h"
+#include "lockstep/framework/state/internal/zip.h"
 
 namespace lockstep::internal {
 namespace {
@@ -33,18 +35,43 @@ WeightsSource weights_of_safetensors(const std::shared_ptr<StoredFile>& file) {
   return std::move(tensors);
 }
 
-WeightsSource weights_of_file(const Path& path) {
+Saved only_weights(const Path& path, Saved::Format format, WeightsSource weights) {
+  Digest digest;
+  for (const std::string& name : weights.names()) digest.add(name).add(weights.at(name).bytes());
+  return {.path = path,
+          .format = format,
+          .weights = std::make_shared<WeightsSource>(std::move(weights)),
+          .fingerprint = digest.value()};
+}
+
+Saved with_weights(Saved saved) {
+  if (saved.is_lockstep_checkpoint()) {
+    const auto version = saved.contents.get<int64_t>(kFormatKey);
+    if (version > kFormatVersion) refuse_newer(saved.path, version, kFormatVersion);
+  }
+  saved.weights = saved.weights_in(saved.contents);
+  return saved;
+}
+
+Saved open_file(const Path& path) {
   const auto file = std::make_shared<StoredFile>(path);
   const std::string start = file->read(0, std::min<int64_t>(file->size(), 64));
+  if (start.empty()) file->refuse("it is empty");
+  if (start.starts_with(kZipStart) || kZipStart.starts_with(start)) {
+    return with_weights(read_torch_file(file));
+  }
   if (start.starts_with("version https://git-lfs")) {
     file->refuse("it is a Git LFS pointer, and not the weights. Run `git lfs pull`");
   }
-  if (looks_like_safetensors(start) ||
-      (path.extension() == kSafetensorsSuffix && !start.starts_with("PK\x03\x04"))) {
-    return weights_of_safetensors(file);
+  if (start.starts_with("\x80\x02\x8a\x0al")) {
+    file->refuse(
+        "it has the format of PyTorch before 1.6. In Python, run "
+        "torch.save(torch.load(path), new_path)");
   }
-  const State all = read_dictionary(path);
-  return WeightsSource(all.contains("state_dict") ? all.get<State>("state_dict") : all);
+  if (!looks_like_safetensors(start) && path.extension() != kSafetensorsSuffix) {
+    file->refuse("it is not a PyTorch file, nor a safetensors file");
+  }
+  return only_weights(path, Saved::Format::kSafetensors, weights_of_safetensors(file));
 }
 
 WeightsSource weights_of_index(const Path& path) {
@@ -73,13 +100,19 @@ WeightsSource weights_of_index(const Path& path) {
     const Path shard = path.parent_path() / relative;
     if (!shards.contains(shard)) {
       if (!current_host().files().exists(shard)) refuse_file(shard, "it is missing");
-      shards.emplace(shard, weights_of_file(shard));
+      shards.emplace(shard, *open_file(shard).weights);
     }
     if (!shards.at(shard).contains(name)) {
       refuse_file(shard, fmt::format("it lacks {:.200}, which {} says that it has", name,
                                      path.filename().string()));
     }
     all[name] = shards.at(shard).at(name);
+  }
+  for (const auto& [shard, tensors] :
+       shards) {  // An index does not list a tied tensor's other names.
+    for (const std::string& name : tensors.names()) {
+      if (!all.contains(name)) all[name] = tensors.at(name);
+    }
   }
   return all;
 }
@@ -119,36 +152,54 @@ WeightsSource weights_of_shards(const Path& folder, const std::vector<std::strin
   return all;
 }
 
-WeightsSource weights_of_path(const Path& path) {
-  FileSystem& files = current_host().files();
-  if (!files.is_folder(path)) {
-    return path.string().ends_with(kIndexSuffix) ? weights_of_index(path) : weights_of_file(path);
-  }
-  std::vector<std::string> names = files.list(path);
+Saved open_folder(const Path& path) {
+  std::vector<std::string> names = current_host().files().list(path);
+  const auto of_folder = [&](WeightsSource weights) {
+    return only_weights(path, Saved::Format::kFolder, std::move(weights));
+  };
+  if (std::ranges::count(names, kIndexName) > 0) return with_weights(read_sharded(path));
   // In the order in which Transformers looks.
   for (const std::string name : {"model.safetensors", "model.safetensors.index.json",
                                  "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
-    if (std::ranges::count(names, name) > 0) return weights_of_path(path / name);
+    if (std::ranges::count(names, name) > 0) return of_folder(*open_saved(path / name).weights);
   }
   // macOS leaves a "._" file beside each that it copies.
   std::erase_if(names, [](const std::string& name) { return name.starts_with("."); });
   for (const std::string& name : names) {
-    if (name.ends_with(".safetensors.index.json")) return weights_of_index(path / name);
+    if (name.ends_with(".safetensors.index.json")) return of_folder(weights_of_index(path / name));
   }
   std::erase_if(names, [](const std::string& name) { return !name.ends_with(kSafetensorsSuffix); });
   if (names.empty()) {
     refuse_file(path,
                 "it is a folder with no safetensors file, pytorch_model.bin or index of them");
   }
-  const auto first = std::make_shared<StoredFile>(path / names[0]);
-  if (names.size() > 1 || read_safetensors(first).is_shard) return weights_of_shards(path, names);
-  return weights_of_safetensors(first);
+  if (names.size() > 1 || names[0].starts_with(kShardPrefix)) {
+    return of_folder(weights_of_shards(path, names));
+  }
+  if (names[0].find("-of-0") != std::string::npos && !names[0].ends_with("-of-00001.safetensors")) {
+    refuse_file(path, fmt::format("it has only one of several files, {}", names[0]));
+  }
+  return of_folder(*open_file(path / names[0]).weights);
 }
 
 }  // namespace
 
-WeightsSourcePtr open_weights(const Path& path) {
-  return std::make_shared<WeightsSource>(weights_of_path(path));
+Saved open_saved(const Path& path) {
+  FileSystem& files = current_host().files();
+  const Path found = locate_checkpoint(files, path);
+  Saved saved;
+  naming_file(found, [&] {
+    if (files.is_folder(found)) {
+      saved = open_folder(found);
+    } else if (found.string().ends_with(kIndexSuffix)) {
+      saved = only_weights(found, Saved::Format::kFolder, weights_of_index(found));
+    } else {
+      saved = open_file(found);
+    }
+  });
+  return saved;
 }
+
+WeightsSourcePtr open_weights(const Path& path) { return open_saved(path).weights; }
 
 }  // namespace lockstep::internal

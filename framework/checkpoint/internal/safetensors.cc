@@ -163,9 +163,9 @@ std::string safetensors_header(const std::vector<SafetensorsEntry>& entries, Met
   json header = json::object();
   json sharding = json::object();
   int64_t end = 0;
-  for (const auto& [name, dtype, box] : entries) {
-    const int64_t begin = end;
-    end += c10::multiply_integers(box.sizes) * c10::elementSize(dtype);
+  for (const SafetensorsEntry& entry : entries) {
+    const auto& [name, dtype, box] = entry;
+    const int64_t begin = std::exchange(end, end + entry.bytes());
     header[name] = {{"dtype", safetensors_name_of(dtype)},
                     {"shape", box.sizes},
                     {"data_offsets", {begin, end}}};

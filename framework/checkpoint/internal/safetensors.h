@@ -31,7 +31,14 @@ struct SafetensorsEntry {
   std::string name;
   at::ScalarType dtype = at::kFloat;
   Box box;
+
+  int64_t bytes() const { return c10::multiply_integers(box.sizes) * c10::elementSize(dtype); }
 };
+
+/// The order in which each tensor is aligned for its dtype.
+inline bool widest_first(const SafetensorsEntry& one, const SafetensorsEntry& other) {
+  return c10::elementSize(one.dtype) > c10::elementSize(other.dtype);
+}
 
 /// All that comes before the entries' bytes, which must follow in this order. A shard also notes
 /// the offsets of its boxes. Throws CheckpointError for a dtype that the format lacks.

@@ -70,6 +70,21 @@ void refuse_file(const std::filesystem::path& path, std::string_view why) {
   throw CheckpointError(fmt::format("Cannot load {}: {}.", path.string(), why));
 }
 
+void refuse_newer(const std::filesystem::path& path, int64_t version, int64_t known) {
+  refuse_file(path,
+              fmt::format("it has format version {}, and this Lockstep reads up to {}. Upgrade",
+                          version, known));
+}
+
+void naming_file(const std::filesystem::path& path, const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const CheckpointError& error) {
+    if (std::string_view(error.what()).starts_with("Cannot load ")) throw;
+    throw CheckpointError(fmt::format("Cannot load {}. {}", path.string(), error.what()));
+  }
+}
+
 const OpenFile& StoredFile::opened() {
   if (file_) return *file_;
   FileSystem& files = current_host().files();
@@ -100,8 +115,8 @@ std::string StoredFile::read(int64_t offset, int64_t bytes) {
   return text;
 }
 
-void StoredFile::verify(const Guarded& range, std::string_view what) {
-  const auto check = [this](const Guarded& each, std::string_view name) {
+void StoredFile::verify(const Guarded& range) {
+  const auto check = [this](const Guarded& each) {
     const std::pair place(each.offset, each.bytes);
     if (!checksums_.contains(place)) {
       require_range(each.offset, each.bytes);
@@ -113,10 +128,10 @@ void StoredFile::verify(const Guarded& range, std::string_view what) {
       checksums_[place] = checksum;
     }
     if (checksums_[place] == each.checksum) return;
-    refuse(fmt::format("it is damaged. Its {} does not match its checksum", name));
+    refuse(fmt::format("it is damaged. Its {} does not match its checksum", each.name));
   };
-  if (expected_) check(expected_->header, "header");
-  check(range, what);
+  if (expected_) check(expected_->header);
+  check(range);
 }
 
 StoredTensor StoredTensor::in_memory(const at::Tensor& values) {
@@ -150,11 +165,11 @@ bool StoredTensor::is_covered() const {
   return sum == corners(Part::all_of(shape).block);
 }
 
-void StoredTensor::verify(const Part& part, std::string_view name) const {
+void StoredTensor::verify(const Part& part) const {
   const std::vector<Box> boxes = part.boxes();
   for (const Piece& piece : pieces) {
     const auto overlaps = [&](const Box& box) { return overlap_of(piece.box, box).has_value(); };
-    if (piece.guard && std::ranges::any_of(boxes, overlaps)) piece.file->verify(*piece.guard, name);
+    if (piece.guard && std::ranges::any_of(boxes, overlaps)) piece.file->verify(*piece.guard);
   }
 }
 

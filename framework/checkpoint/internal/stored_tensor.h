@@ -20,12 +20,17 @@ inline constexpr size_t kMostTensors = 1'000'000;
 
 /// Throws CheckpointError. `why` is a clause, such as "it is truncated".
 [[noreturn]] void refuse_file(const std::filesystem::path& path, std::string_view why);
+/// The same for a format version above the `known` one.
+[[noreturn]] void refuse_newer(const std::filesystem::path& path, int64_t version, int64_t known);
+/// Runs `action`, and puts the file's name in front of any CheckpointError that names none.
+void naming_file(const std::filesystem::path& path, const std::function<void()>& action);
 
 /// A range of a file, with the checksum that it must have.
 struct Guarded {
   int64_t offset = 0;
   int64_t bytes = 0;
   uint32_t checksum = 0;
+  std::string name;  ///< "header".
 };
 
 /// A file of the current host, opened when it is first needed.
@@ -38,7 +43,7 @@ class StoredFile {
   };
 
   explicit StoredFile(std::filesystem::path path, std::optional<Expected> expected = {})
-      : path_(std::move(path)), expected_(expected) {}
+      : path_(std::move(path)), expected_(std::move(expected)) {}
 
   const std::filesystem::path& path() const { return path_; }
   int64_t size() { return opened().size(); }
@@ -47,7 +52,7 @@ class StoredFile {
   void read(int64_t offset, std::span<char> into);
   std::string read(int64_t offset, int64_t bytes);
   /// Also if it has other bytes than it should. It reads each range only once.
-  void verify(const Guarded& range, std::string_view what);
+  void verify(const Guarded& range);
 
   [[noreturn]] void refuse(std::string_view why) const { refuse_file(path_, why); }
   void require_range(int64_t offset, int64_t bytes);
@@ -89,9 +94,9 @@ struct StoredTensor {
   /// Whether the pieces do have each element once.
   bool is_covered() const;
 
-  /// Throws CheckpointError, naming the file and `name`, if a piece that has elements of `part` is
+  /// Throws CheckpointError, naming the file, if a piece that has elements of `part` is
   /// missing or damaged.
-  void verify(const Part& part, std::string_view name) const;
+  void verify(const Part& part) const;
   /// `into` takes the part's elements in order. It may be of any dtype and on any device.
   void read_into(const Part& part, const at::Tensor& into) const;
   /// The part's elements in one dimension, on the CPU.

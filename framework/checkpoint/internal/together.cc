@@ -1,48 +1,42 @@
-#include "lockstep/framework/checkpoint/internal/file.h"
+#include "lockstep/framework/checkpoint/internal/together.h"
 
 #include <fmt/format.h>
 
 #include "lockstep/framework/collectives/internal/agreement.h"
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/host/host.h"
 #include "lockstep/framework/host/internal/thrown.h"
-#include "lockstep/framework/internal/digest.h"
-#include "lockstep/framework/state/internal/archive.h"
-#include "lockstep/framework/state/pickle.h"
 
 namespace lockstep::internal {
 namespace {
 
-State parse_dictionary(std::string_view bytes, const std::filesystem::path& path) {
-  const State file(from_bytes(bytes, path.string()), path.string());
-  if (file.contains(kFormatKey) && file.get<int64_t>(kFormatKey) > kFormatVersion) {
-    throw CheckpointError(fmt::format(
-        "Cannot load {}: it has format version {}, and this Lockstep reads up to {}. Upgrade.",
-        path.string(), file.get<int64_t>(kFormatKey), kFormatVersion));
-  }
-  return file;
+void throw_failure_of(int rank, const std::exception_ptr& own, const Communicator& ranks,
+                      std::string_view purpose, CallSite site) {
+  const CallOutcome sent = own ? CallOutcome::of_failure(rank, own) : CallOutcome::of_result("");
+  const CallOutcome outcome{ranks.broadcast_text(sent.encoded, rank, purpose, site)};
+  if (own && ranks.rank() == rank) std::rethrow_exception(own);
+  outcome.result();
 }
 
 }  // namespace
 
-State read_dictionary(const std::filesystem::path& path) {
-  return parse_dictionary(current_host().read_file(path), path);
+std::exception_ptr failure_of(const std::function<void()>& action) try {
+  action();
+  return nullptr;
+} catch (const std::exception&) {
+  return std::current_exception();
 }
 
-State read_dictionary(const std::filesystem::path& path, const Communicator& ranks) {
-  State file;
+Saved open_saved(const std::filesystem::path& path, const Communicator& ranks) {
+  Saved saved;
   std::string seen;
-  std::exception_ptr failure;
-  try {
-    const std::string bytes = current_host().read_file(path);
-    file = parse_dictionary(bytes, path);
-    seen = fmt::format("checksum {:016x}", Digest().add(directory_of(bytes)).value());
-    if (file.contains(kFormatKey))
-      seen += fmt::format(", step {}", file.get<int64_t>("global_step"));
-  } catch (const Error& error) {
-    seen = error.what();
-    failure = std::current_exception();
-  }
+  const std::exception_ptr failure = failure_of([&] {
+    saved = open_saved(path);
+    seen = fmt::format("checksum {:016x}", saved.fingerprint);
+    if (saved.is_lockstep_checkpoint() && saved.contents.contains("global_step")) {
+      seen += fmt::format(", step {}", saved.contents.get<int64_t>("global_step"));
+    }
+  });
+  if (failure) seen = Thrown::from(failure).message;
   if (const auto differs = first_difference(seen, ranks, "same checkpoint")) {
     throw CheckpointError(fmt::format(
         "The ranks read different checkpoints as {}. Put it on a file system that all nodes "
@@ -50,48 +44,21 @@ State read_dictionary(const std::filesystem::path& path, const Communicator& ran
         path.string(), differs->first, differs->rank, differs->other));
   }
   if (failure) std::rethrow_exception(failure);
-  return file;
-}
-
-void write_dictionary(const std::filesystem::path& path, const State& contents,
-                      DeferredTensors& deferred, const Communicator& ranks, bool may_write,
-                      CallSite site) {
-  if (ranks.rank() != 0) deferred.fetch_all();
-  on_rank_zero(ranks, kSavePurpose, site, [&] {
-    if (!may_write) return;
-    try {
-      write_atomically(current_host().files(), path, [&](const ByteSink& sink) {
-        write_archive(contents.value(), deferred, sink);
-      });
-    } catch (const std::exception&) {
-      deferred.fetch_all();  // The other ranks are still sending.
-      throw;
-    }
-  });
-}
-
-void naming_file(const std::filesystem::path& path, const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const CheckpointError& error) {
-    if (std::string_view(error.what()).starts_with("Cannot load ")) throw;
-    throw CheckpointError(fmt::format("Cannot load {}. {}", path.string(), error.what()));
-  }
+  return saved;
 }
 
 void on_rank_zero(const Communicator& ranks, std::string_view purpose, CallSite site,
                   const std::function<void()>& action) {
-  std::exception_ptr failure;
-  try {
-    if (ranks.rank() == 0) action();
-  } catch (const std::exception&) {
-    failure = std::current_exception();
-  }
-  const CallOutcome own =
-      failure ? CallOutcome::of_failure(0, failure) : CallOutcome::of_result("");
-  const CallOutcome outcome{ranks.broadcast_text(own.encoded, 0, purpose, site)};
-  if (failure) std::rethrow_exception(failure);
-  outcome.result();
+  throw_failure_of(0, ranks.rank() == 0 ? failure_of(action) : nullptr, ranks, purpose, site);
+}
+
+void on_every_rank(const Communicator& ranks, std::string_view purpose, CallSite site,
+                   const std::function<void()>& action) {
+  const std::exception_ptr failure = failure_of(action);
+  const double vote = failure ? ranks.rank() : ranks.world_size();
+  const auto first =
+      static_cast<int>(ranks.reduce_numbers({vote}, Communicator::Op::MIN, purpose, site)[0]);
+  if (first < ranks.world_size()) throw_failure_of(first, failure, ranks, purpose, site);
 }
 
 }  // namespace lockstep::internal

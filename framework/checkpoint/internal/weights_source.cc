@@ -14,17 +14,8 @@ StoredTensor& WeightsSource::operator[](const std::string& name) {
 }
 
 at::Tensor WeightsSource::read(const std::string& name, const Part& part) const {
-  at(name).verify(part, name);
+  at(name).verify(part);
   return at(name).read(part);
-}
-
-State WeightsSource::read_all() const {
-  State weights;
-  for (const std::string& name : names_) {
-    const std::vector<int64_t>& shape = at(name).shape;
-    weights.set(name, read(name, Part::all_of(shape)).view(shape));
-  }
-  return weights;
 }
 
 }  // namespace lockstep::internal

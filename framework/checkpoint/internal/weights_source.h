@@ -28,8 +28,6 @@ class WeightsSource {
   /// The part's elements in one dimension, on the CPU and in the file's dtype. Where the format has
   /// checksums, it first verifies those that cover them.
   at::Tensor read(const std::string& name, const Part& part) const;
-  /// Every tensor, whole.
-  State read_all() const;
 
  private:
   std::vector<std::string> names_;
@@ -38,8 +36,7 @@ class WeightsSource {
 
 using WeightsSourcePtr = std::shared_ptr<const WeightsSource>;
 
-/// Takes all that load_weights does. Throws IoError if there is no such path, and CheckpointError,
-/// naming the file, for one that is damaged or holds no weights.
+/// Those of open_saved.
 WeightsSourcePtr open_weights(const std::filesystem::path& path);
 
 }  // namespace lockstep::internal

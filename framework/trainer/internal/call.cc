@@ -68,6 +68,7 @@ State Call::run_placed(const std::function<State()>& loops) {
     } catch (const std::exception& error) {  // A broken GPU must not hide what broke it.
       current_host().warn({"release_failed", error.what()});
     }
+    writer_.abandon();
     throw;
   }
   release(/*failed=*/false);
@@ -97,13 +98,19 @@ Batch Call::begin_batch(const Batch& batch) {
 void Call::write_logs(bool per_step, int64_t epoch) {
   if (!options().logger.object || !is_global_zero()) return;
   const LoggedValues values = logs().take_for_logger(per_step);
-  if (!values.empty()) options().logger.object->log_metrics(values, epoch, global_step());
+  if (values.empty()) return;
+  for (Logger* logger : setup_.loggers()) logger->log_metrics(values, epoch, global_step());
 }
 
 void Call::save_checkpoint(const std::filesystem::path& path, CallSite site) {
+  save({.path = path, .site = site});
+}
+
+void Call::save(SaveRequest request) {
   if (current_host().replaying()) return;
+  finish_saving();  // First, since a failure changes what ModelCheckpoint has to save.
   const auto attached = listeners_.attach(*this);
-  const auto write = [&] { write_checkpoint(*this, path, site); };
+  const auto write = [&] { write_checkpoint(*this, std::move(request)); };
   optimization_ != nullptr ? optimization_->between_steps(write) : write();
 }
 

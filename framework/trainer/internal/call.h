@@ -7,6 +7,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "lockstep/framework/checkpoint/internal/writer.h"
 #include "lockstep/framework/module/internal/job_internals.h"
 #include "lockstep/framework/trainer/internal/listeners.h"
 #include "lockstep/framework/trainer/internal/setup.h"
@@ -16,7 +17,7 @@ namespace lockstep::internal {
 
 class Optimization;
 
-class Call final : public JobInternals {
+class Call final : public JobInternals, public SavesCheckpoints {
  public:
   /// Where the loop that is running stands.
   struct Loop {
@@ -40,6 +41,7 @@ class Call final : public JobInternals {
   TrainingState& state() const { return state_; }
   const Listeners& listeners() const { return listeners_; }
   Loop& loop() { return loop_; }
+  CheckpointWriter& writer() { return writer_; }
 
   /// Null unless it is fitting.
   Optimization* optimization() const { return optimization_; }
@@ -61,7 +63,7 @@ class Call final : public JobInternals {
   /// size.
   Batch begin_batch(const Batch& batch);
   void end_batch() { logs().context.batch_size.reset(); }
-  /// Gives the logger the step or epoch values that it has not had.
+  /// Gives the loggers the step or epoch values that they have not had.
   void write_logs(bool per_step, int64_t epoch);
 
   const Plan& plan() const override { return setup_.plan(); }
@@ -84,6 +86,12 @@ class Call final : public JobInternals {
   void request_stop() override { state_.stop_requested |= optimization_ != nullptr; }
   /// Works after run() too.
   void save_checkpoint(const std::filesystem::path& path, CallSite site) override;
+  void save(SaveRequest request) override;
+  void finish_saving() override { writer_.finish(); }
+  /// Outside the loop of `fit` there is no training to go on with.
+  bool saves_in_background() const override {
+    return options().checkpoint.background && optimization_ != nullptr;
+  }
 
   LogBook& logs() override { return state_.logs; }
   void manual_backward(const at::Tensor& loss, bool retain_graph, CallSite site) override;
@@ -103,6 +111,7 @@ class Call final : public JobInternals {
   Stage stage_;
   Listeners listeners_;
   Loop loop_;
+  CheckpointWriter writer_;
   Optimization* optimization_ = nullptr;
   bool running_ = false;
   bool reported_failure_ = false;

@@ -5,7 +5,8 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/callbacks/model_checkpoint.h"
-#include "lockstep/framework/checkpoint/internal/file.h"
+#include "lockstep/framework/checkpoint/internal/folder.h"
+#include "lockstep/framework/checkpoint/internal/together.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/trainer/internal/settings.h"
@@ -57,9 +58,9 @@ class SavedFile {
 
   const Summary& summary() {
     if (summary_) return *summary_;
-    const State file = read_dictionary(path_);
+    const State file = open_saved(path_).contents;
     Summary& summary = summary_.emplace();
-    if (!file.contains(kFormatKey)) return summary;
+    if (!file.contains(kFormatKey) || !file.contains("loops")) return summary;
     const auto loops = file.get<State>("loops");
     summary = {file.get<int64_t>("global_step"), FitIdentity::saved_in(loops),
                loops.get<std::string>("ckpt_path")};
@@ -85,7 +86,12 @@ bool any_file(SavedFile& /*file*/) { return true; }
 /// Most steps first.
 std::vector<SavedFile> saved_in(const Path& folder, std::string_view prefix) {
   std::vector<SavedFile> files;
-  for (const std::string& name : current_host().files().list(folder)) {
+  const std::vector<std::string> names = current_host().files().list(folder);
+  for (std::string name : names) {
+    if (name.ends_with(kPreviousSuffix)) {
+      name.resize(name.size() - kPreviousSuffix.size());
+      if (std::ranges::binary_search(names, name)) continue;
+    }
     if (name.starts_with(prefix) && name.ends_with(".ckpt")) files.emplace_back(folder / name);
   }
   std::ranges::stable_sort(files, std::greater(), &SavedFile::step);

@@ -2,9 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "lockstep/framework/checkpoint/internal/file.h"
 #include "lockstep/framework/checkpoint/internal/generators.h"
-#include "lockstep/framework/checkpoint/weights.h"
+#include "lockstep/framework/checkpoint/internal/together.h"
 #include "lockstep/framework/trainer/internal/checkpoint_paths.h"
 #include "lockstep/framework/trainer/internal/settings.h"
 
@@ -45,7 +44,26 @@ State state_of_rank(const Call& job, bool keeps_stop) {
   return state;
 }
 
-State copy_of(const State& state) { return State(state.value().toGenericDict().copy()); }
+/// All but the weights and the optimizers.
+State gather_the_rest(Call& job, CallSite site, bool keeps_stop) {
+  // First, so that a rank that saves alone is caught in a collective that says what it was doing.
+  const std::vector<c10::IValue> ranks = job.communicator().gather_values(
+      state_of_rank(job, keeps_stop).value(), 0, kSavePurpose, site);
+  State checkpoint;
+  checkpoint.set("epoch", job.current_epoch());
+  checkpoint.set("global_step", job.global_step());
+  checkpoint.set("loops", state_of_loops(job));
+  checkpoint.set("callbacks", state_of_callbacks(job));
+  std::vector<State> schedulers;
+  for (const ScheduledRate& rate : job.optimizers().schedulers()) {
+    schedulers.push_back(rate.scheduler->state_dict());
+    schedulers.back().set("type", rate.scheduler->name());
+  }
+  checkpoint.set("lr_schedulers", schedulers);
+  checkpoint.set("precision", job.precision().state_dict());
+  checkpoint.set("ranks", ranks);
+  return checkpoint;
+}
 
 }  // namespace
 
@@ -84,60 +102,38 @@ State state_of_callbacks(const Call& job) {
   return callbacks;
 }
 
-State gather_job_state(Call& job, CallSite site, DeferredTensors* deferred, bool keeps_stop) {
-  // First, so that a rank that saves alone is caught in a collective that says what it was doing.
-  const std::vector<c10::IValue> ranks = job.communicator().gather_values(
-      state_of_rank(job, keeps_stop).value(), 0, kSavePurpose, site);
-  State checkpoint;
-  checkpoint.set(kFormatKey, kFormatVersion);
-  checkpoint.set("epoch", job.current_epoch());
-  checkpoint.set("global_step", job.global_step());
-  checkpoint.set("loops", state_of_loops(job));
-  checkpoint.set("callbacks", state_of_callbacks(job));
+Placed placed_of(const Call& job) {
+  return {job.strategy(), job.module(), job.optimizers().optimizers()};
+}
 
-  std::vector<State> optimizers;
-  for (const OptimizerPtr& optimizer : job.optimizers().optimizers()) {
-    const ScopedDeferral scope(deferred);
-    optimizers.push_back(job.strategy().optimizer_state(*optimizer));
-  }
-  checkpoint.set("optimizer_states", optimizers);
-  std::vector<State> schedulers;
-  for (const ScheduledRate& rate : job.optimizers().schedulers()) {
-    schedulers.push_back(rate.scheduler->state_dict());
-    schedulers.back().set("type", rate.scheduler->name());
-  }
-  checkpoint.set("lr_schedulers", schedulers);
-  checkpoint.set("precision", job.precision().state_dict());
-  checkpoint.set("ranks", ranks);
+State gather_job_state(Call& job, CallSite site) {
+  State checkpoint = gather_the_rest(job, site, /*keeps_stop=*/false);
+  checkpoint.set(kOptimizersKey, whole_optimizer_states(placed_of(job)));
   return checkpoint;
 }
 
-void write_checkpoint(Call& job, const std::filesystem::path& path, CallSite site) {
-  // A hook, or a user's strategy, may read the tensors, and then needs them all at once.
-  const bool streams =
-      !job.options().strategy.object && !job.listeners().any_overrides(&Hooks::on_save_checkpoint);
-  DeferredTensors tensors;
-  DeferredTensors* const deferred = streams ? &tensors : nullptr;
+void write_checkpoint(Call& job, SaveRequest request) {
+  const bool snapshot = is_hpc_snapshot(request.path);
   // Whoever resumes from where a job stopped wants it to go on. Only a stop that has yet to happen
   // is saved.
-  const bool keeps_stop = is_hpc_snapshot(path) || !minimum_reached(job.options(), job.progress());
-
+  const bool keeps_stop = snapshot || !minimum_reached(job.options(), job.progress());
   const std::optional<State>& from_workers = job.state().from_workers;
   State checkpoint =
-      from_workers ? copy_of(*from_workers) : gather_job_state(job, site, deferred, keeps_stop);
-  if (is_hpc_snapshot(path) && !job.running()) {  // It is for whichever fit comes next.
-    State loops = copy_of(checkpoint.get<State>("loops"));
+      from_workers ? shallow_copy(*from_workers) : gather_the_rest(job, request.site, keeps_stop);
+  if (snapshot && !job.running()) {  // It is for whichever fit comes next.
+    State loops = shallow_copy(checkpoint.get<State>("loops"));
     FitIdentity().save(loops);
     checkpoint.set("loops", loops);
   }
-  {
-    const ScopedDeferral scope(deferred);
-    checkpoint.set("state_dict",
-                   job.strategy().placed() ? job.strategy().weights() : state_dict(job.module()));
-  }
-  job.notify(&Hooks::on_save_checkpoint, checkpoint);
   // The caller of another node's workers is rank 0 of a world of one.
-  write_dictionary(path, checkpoint, tensors, job.communicator(), job.is_global_zero(), site);
+  request.writes = job.is_global_zero() || job.communicator().world_size() > 1;
+  const SaveSteps steps{
+      .amend = [&](State& contents) { job.notify(&Hooks::on_save_checkpoint, contents); },
+      .needs_tensors = job.options().strategy.object ||
+                       job.listeners().any_overrides(&Hooks::on_save_checkpoint)};
+  save_checkpoint(placed_of(job), checkpoint, std::move(request),
+                  {job.options().checkpoint.format, job.saves_in_background()}, job.writer(),
+                  steps);
 }
 
 }  // namespace lockstep::internal

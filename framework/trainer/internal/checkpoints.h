@@ -1,20 +1,19 @@
 // What a checkpoint of a job holds. docs/checkpoints.md has the format.
 #pragma once
 
-#include <filesystem>
-
-#include "lockstep/framework/state/internal/deferred.h"
+#include "lockstep/framework/checkpoint/internal/placed.h"
 #include "lockstep/framework/trainer/internal/call.h"
 
 namespace lockstep::internal {
 
+Placed placed_of(const Call& job);
+
 /// Every rank must call it.
-void write_checkpoint(Call& job, const std::filesystem::path& path, CallSite site);
+void write_checkpoint(Call& job, SaveRequest request);
 
 /// A checkpoint without its weights, and before any hook has seen it. Every rank must call it, and
-/// only rank 0's result is whole. With `deferred`, other ranks' tensors are left to that.
-State gather_job_state(Call& job, CallSite site, DeferredTensors* deferred = nullptr,
-                       bool keeps_stop = false);
+/// only rank 0's result is whole.
+State gather_job_state(Call& job, CallSite site);
 
 // Parts of one, and their readers, which take the whole checkpoint. None starts a collective.
 

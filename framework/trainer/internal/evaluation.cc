@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
-#include "lockstep/framework/checkpoint/internal/file.h"
+#include "lockstep/framework/checkpoint/internal/together.h"
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/trainer/internal/settings.h"
 

@@ -48,7 +48,9 @@ class FitLoop {
     }
     write_last_step_values();
     state_.stop_requested = false;
+    job_.finish_saving();
     job_.notify_without_logs(&Hooks::on_train_end);
+    job_.finish_saving();
   }
 
  private:
@@ -326,6 +328,7 @@ class FitLoop {
     Host& host = current_host();
     const std::filesystem::path path = hpc_snapshot_path(job_);
     job_.save_checkpoint(path, site_);
+    job_.finish_saving();
     write_last_step_values();
     const auto environment = options_.environment ? options_.environment : detect_environment(host);
     // SIGTERM is what scancel sends, and a requeue would undo that.

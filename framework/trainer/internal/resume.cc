@@ -5,42 +5,33 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "lockstep/framework/checkpoint/internal/file.h"
-#include "lockstep/framework/checkpoint/internal/fit.h"
 #include "lockstep/framework/checkpoint/internal/generators.h"
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/optim/internal/optimizer_state.h"
 #include "lockstep/framework/trainer/internal/checkpoints.h"
 
 namespace lockstep::internal {
 
 Resume::Resume(Call& job, std::filesystem::path path, const std::vector<Repeats>& repeats)
-    : job_(job), path_(std::move(path)), checkpoint_(read_dictionary(path_, job.communicator())) {
-  naming_file(path_, [&] { check(repeats); });
+    : job_(job),
+      path_(std::move(path)),
+      reader_(std::in_place, placed_of(job), path_,
+              job.listeners().any_overrides(&Hooks::on_load_checkpoint)),
+      checkpoint_(reader_->contents()) {
+  naming_file(path_, [&] { check(); });
+  reader_->check_weights({.optional = {}});
+  reader_->check_optimizers(repeats);
 }
 
-void Resume::check(const std::vector<Repeats>& repeats) {
-  if (!checkpoint_.contains(kFormatKey)) {
+void Resume::check() {
+  if (!checkpoint_.contains(kFormatKey) || !checkpoint_.contains("loops")) {
     throw CheckpointError(
-        "It is not a Lockstep checkpoint, so fitting cannot resume from it. To start from its "
-        "weights, use load_from_checkpoint.");
+        "It is not a Lockstep checkpoint that a Trainer saved, so fitting cannot resume from it. "
+        "To "
+        "start from its weights, use load_weights.");
   }
   position_ = read_position(checkpoint_);
   ranks_ = checkpoint_.get_list<State>("ranks");
   if (ranks_.empty()) throw CheckpointError("It holds the state of no rank.");
-  check_state_dict(job_.module(), checkpoint_.get<State>("state_dict"));
-
-  const auto& optimizers = job_.optimizers().optimizers();
-  optimizers_ = checkpoint_.get_list<State>("optimizer_states");
-  if (optimizers_.size() != optimizers.size()) {
-    throw CheckpointError(fmt::format("It holds {} optimizers, but the module configures {}.",
-                                      optimizers_.size(), optimizers.size()));
-  }
-  for (size_t i = 0; i < optimizers.size(); ++i) {
-    // A checkpoint may list a parameter once for each of its names.
-    optimizers_[i] = without_parameters(optimizers_[i], repeats[i]);
-    check_optimizer_state(*optimizers[i], optimizers_[i]);
-  }
 
   std::vector<std::string> names;
   std::vector<std::string> saved_names;
@@ -56,17 +47,12 @@ void Resume::check(const std::vector<Repeats>& repeats) {
 
 void Resume::restore_weights() {
   job_.notify(&Hooks::on_load_checkpoint, checkpoint_);
-  job_.strategy().load_weights(checkpoint_.get<State>("state_dict"));
+  reader_->load_weights();
 }
 
 void Resume::restore_the_rest() {
+  reader_->load_optimizers();
   naming_file(path_, [&] {
-    for (size_t i = 0; i < optimizers_.size(); ++i) {
-      torch::optim::Optimizer& optimizer = *job_.optimizers().optimizers()[i];
-      job_.strategy().load_optimizer_state(optimizer, optimizers_[i]);
-      const auto lost = what_is_not_restored(optimizer, optimizers_[i]);
-      if (lost && job_.is_global_zero()) current_host().warn({"optimizer_state_lost", *lost});
-    }
     const auto schedulers = checkpoint_.get_list<State>("lr_schedulers");
     for (size_t i = 0; i < schedulers.size(); ++i) {
       job_.optimizers().schedulers()[i].scheduler->load_state_dict(schedulers[i]);
@@ -80,7 +66,7 @@ void Resume::restore_the_rest() {
       ranks_, [](const State& rank) { return rank.contains("stop_requested"); });
   // Only the generators and the position are still needed, and the rest may be large.
   checkpoint_ = checkpoint_.get<State>("loops");
-  optimizers_.clear();
+  reader_.reset();
 }
 
 void Resume::restore_logs() {
@@ -139,14 +125,13 @@ void Resume::fit_position_to(const DataLoader& loader) {
 }
 
 void load_weights(Call& job, const std::filesystem::path& path) {
-  const State file = read_dictionary(path, job.communicator());
-  const bool whole = file.contains("state_dict");
-  naming_file(path, [&] {
-    const State weights = whole ? file.get<State>("state_dict") : file;
-    check_state_dict(job.module(), weights);
-    if (whole) job.notify(&Hooks::on_load_checkpoint, file);
-    job.strategy().load_weights(weights);
-  });
+  const bool hooked = job.listeners().any_overrides(&Hooks::on_load_checkpoint);
+  CheckpointReader reader(placed_of(job), path, hooked);
+  reader.check_weights({});
+  if (reader.saved().is_checkpoint()) {
+    naming_file(path, [&] { job.notify(&Hooks::on_load_checkpoint, reader.contents()); });
+  }
+  reader.load_weights();
 }
 
 }  // namespace lockstep::internal

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 
+#include "lockstep/framework/checkpoint/internal/placed.h"
 #include "lockstep/framework/trainer/internal/call.h"
 #include "lockstep/framework/trainer/internal/optimizer_checks.h"
 
@@ -25,18 +26,18 @@ class Resume {
   void fit_position_to(const DataLoader& loader);
 
  private:
-  void check(const std::vector<Repeats>& repeats);
+  void check();
   void restore_logs();
 
   Call& job_;
   std::filesystem::path path_;
+  std::optional<CheckpointReader> reader_;
   State checkpoint_;
   Progress position_;
   std::vector<State> ranks_;
-  std::vector<State> optimizers_;
 };
 
-/// For validate, test and predict: a checkpoint's weights, or a plain dictionary of them.
+/// For validate, test and predict: the weights in anything that load_weights reads.
 void load_weights(Call& job, const std::filesystem::path& path);
 
 }  // namespace lockstep::internal

@@ -2,7 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "lockstep/framework/checkpoint/internal/file.h"
+#include "lockstep/framework/checkpoint/internal/together.h"
+#include "lockstep/framework/loggers/versioned_logger.h"
 #include "lockstep/framework/strategies/internal/make_strategy.h"
 #include "lockstep/framework/trainer/internal/settings.h"
 
@@ -85,7 +86,7 @@ void Setup::connect() {
   accelerator_->setup_device(root_device_of(plan_));
   strategy_->connect(plan_);
   connected_ = true;
-  open_logger();
+  open_loggers();
 }
 
 const ProcessGroupPtr& Setup::side_group() {
@@ -96,19 +97,38 @@ const ProcessGroupPtr& Setup::side_group() {
   return side_group_;
 }
 
-void Setup::open_logger() {
-  if (!options_.logger.object || log_dir_) return;
-  constexpr std::string_view kPurpose = "log folder";
-  const Communicator& ranks = strategy_->communicator();
-  std::filesystem::path folder;
-  on_rank_zero(ranks, kPurpose, {},
-               [&] { folder = options_.logger.object->open(options_.default_root_dir); });
-  log_dir_ = ranks.broadcast_text(folder.string(), 0, kPurpose);
+std::vector<Logger*> Setup::loggers() const {
+  std::vector<Logger*> all;
+  if (options_.logger.object) all.push_back(options_.logger.object.get());
+  for (const auto& other : options_.logger.others) all.push_back(other.get());
+  return all;
 }
 
-void Setup::adopt_log_dir(const std::filesystem::path& folder) {
-  log_dir_ = folder;
-  if (plan_.placement.rank == 0) options_.logger.object->reopen(folder);
+void Setup::open_loggers() {
+  if (!log_dirs_.empty()) return;
+  constexpr std::string_view kPurpose = "log folder";
+  const Communicator& ranks = strategy_->communicator();
+  const std::vector<Logger*> all = loggers();
+  std::vector<std::filesystem::path> folders;
+  for (Logger* logger : all) {
+    std::filesystem::path folder;
+    on_rank_zero(ranks, kPurpose, {}, [&] {
+      if (auto* versioned = dynamic_cast<VersionedLogger*>(logger)) {
+        versioned->share_version(folders, options_.default_root_dir);
+      }
+      folder = logger->open(options_.default_root_dir);
+    });
+    folders.emplace_back(ranks.broadcast_text(folder.string(), 0, kPurpose));
+  }
+  log_dirs_ = std::move(folders);
+}
+
+void Setup::adopt_log_dirs(std::vector<std::filesystem::path> folders) {
+  if (folders.empty()) return;
+  log_dirs_ = std::move(folders);
+  for (size_t i = 0; plan_.placement.rank == 0 && i < log_dirs_.size(); ++i) {
+    loggers().at(i)->reopen(log_dirs_[i]);
+  }
 }
 
 }  // namespace lockstep::internal

@@ -21,8 +21,9 @@ class Setup {
   Precision& precision() const { return *precision_; }
   Strategy& strategy() const { return *strategy_; }
   const std::filesystem::path& log_dir() const {
-    return log_dir_ ? *log_dir_ : options_.default_root_dir;
+    return log_dirs_.empty() ? options_.default_root_dir : log_dirs_.front();
   }
+  std::vector<Logger*> loggers() const;
 
   /// Before a call: another Trainer may have launched since the plan was made.
   void refresh_plan();
@@ -31,18 +32,18 @@ class Setup {
   /// In such a worker: runs `work` under the worker's own plan.
   void as_worker(const std::function<void()>& work);
 
-  /// The first time, starts the other processes, meets them and opens the logger.
+  /// The first time, starts the other processes, meets them and opens the loggers.
   void connect();
   /// A Gloo group of all ranks, made on first use, for messages that must not wait for a GPU.
   const ProcessGroupPtr& side_group();
 
-  /// Unset until the logger has been opened, here or in a worker.
-  const std::optional<std::filesystem::path>& opened_log_dir() const { return log_dir_; }
-  void adopt_log_dir(const std::filesystem::path& folder);
+  /// One for each logger, once they have been opened, here or in a worker.
+  const std::vector<std::filesystem::path>& log_dirs() const { return log_dirs_; }
+  void adopt_log_dirs(std::vector<std::filesystem::path> folders);
 
  private:
   std::vector<Child> children_from(int local_rank) const;
-  void open_logger();
+  void open_loggers();
 
   TrainerOptions options_;
   std::shared_ptr<Accelerator> accelerator_;
@@ -51,7 +52,7 @@ class Setup {
   Plan plan_;
   bool connected_ = false;
   ProcessGroupPtr side_group_;
-  std::optional<std::filesystem::path> log_dir_;
+  std::vector<std::filesystem::path> log_dirs_;
 };
 
 }  // namespace lockstep::internal

@@ -16,7 +16,8 @@ State make_handover(Call& job) {
   state.set("logged", job.logs().state_dict());
   state.set("callbacks", state_of_callbacks(job));
   state.set("precision", job.precision().state_dict());
-  if (const auto& folder = job.setup().opened_log_dir()) state.set("log_dir", folder->string());
+  const auto& folders = job.setup().log_dirs();
+  state.set("log_dirs", std::vector<std::string>(folders.begin(), folders.end()));
   return state;
 }
 
@@ -30,7 +31,8 @@ State load_handover(Call& job, const std::string& bytes) {
   job.logs().load_state_dict(state.get<State>("logged"));
   restore_callbacks(job, state);
   job.precision().load_state_dict(state.get<State>("precision"));
-  if (state.contains("log_dir")) job.setup().adopt_log_dir(state.get<std::string>("log_dir"));
+  const auto folders = state.get_list<std::string>("log_dirs");
+  job.setup().adopt_log_dirs({folders.begin(), folders.end()});
   return state;
 }
 

@@ -42,7 +42,8 @@ class RankFiles final : public FileSystem {
     // In two halves, since other processes can see a file that is being written.
     disk_.write(path, bytes.substr(0, bytes.size() / 2));
     // No log is a zip archive.
-    const bool is_checkpoint = bytes.starts_with("PK") || path.extension() == ".safetensors";
+    const bool is_checkpoint =
+        bytes.starts_with("PK") || path.string().ends_with(".safetensors.partial");
     if (is_checkpoint && !rank_.before_death_in_checkpoint.empty()) {
       for (const auto& last_act : rank_.before_death_in_checkpoint) last_act();
       rank_.die("It was killed by SIGKILL while writing " + path.string() + ".");

@@ -126,6 +126,10 @@ void Scheduler::finish() {
   }
 }
 
+void Scheduler::reap(Task& task) {
+  if (task.state_ == Task::State::kDone && task.thread_.joinable()) task.thread_.join();
+}
+
 bool Scheduler::check_alive() {
   if (!thread_task->killed_) return true;
   if (std::uncaught_exceptions() == 0) throw Killed();

@@ -88,6 +88,9 @@ class Scheduler {
   /// Kills the remaining tasks, lets them unwind, and joins their threads.
   void finish();
 
+  /// Frees the thread of a task that has ended.
+  static void reap(Task& task);
+
   /// The task of the calling thread, or null.
   static Task* current();
   Task* stuck() const { return stuck_; }

@@ -17,6 +17,9 @@ class SimulatedHost final : public RankHost {
   int free_port() const override { return world_.judge.rendezvous.free_port(process_.record.node); }
 
   std::chrono::nanoseconds now() const override { return world_.scheduler.now(); }
+  std::chrono::system_clock::time_point time_of_day() const override {
+    return std::chrono::system_clock::time_point(now());
+  }
   void sleep_for(std::chrono::nanoseconds duration) override {
     if (!process_.check_alive()) return;
     process_.record.sleeping_for = duration;
@@ -46,6 +49,9 @@ class SimulatedHost final : public RankHost {
   }
   std::string spawn(const Spawn& spawn) override { return spawn_workers(process_, spawn); }
   bool replaying() const override { return process_.spawning.assignment.has_value(); }
+  std::function<void()> start_background(std::function<void()> work) override {
+    return BackgroundTask::start(process_, *this, std::move(work));
+  }
   int run_command(const std::vector<std::string>& arguments) override {
     if (process_.check_alive()) world_.commands.push_back(arguments);
     return 0;

@@ -75,6 +75,11 @@ void SimulatedProcess::on_leave() {
   globals_.swap();
 }
 
+void SimulatedProcess::on_kill() {
+  record.killed = true;
+  for (const auto& task : background_tasks) world_.scheduler.kill(*task);
+}
+
 void SimulatedProcess::track(std::shared_ptr<Pending> pending) {
   if (lane_recorder) lane_recorder->on_post(pending);
   const int64_t id = pending->id;

@@ -6,6 +6,7 @@
 #include "lockstep/mocks/internal/rank/call.h"
 #include "lockstep/mocks/internal/rank/posted_call.h"
 #include "lockstep/mocks/internal/rank/rank.h"
+#include "lockstep/mocks/sim/internal/background_task.h"
 #include "lockstep/mocks/sim/internal/lane_recorder.h"
 #include "lockstep/mocks/sim/internal/process_globals.h"
 #include "lockstep/mocks/sim/internal/spawned_calls.h"
@@ -75,18 +76,21 @@ class SimulatedProcess final : public Rank, public Task {
   /// Several of its threads may be waiting, so news of any call ends the wait for one.
   bool has_threads = false;
   Spawning spawning;
+  std::vector<std::unique_ptr<BackgroundTask>> background_tasks;
   std::set<int> caught_signals;
   int pending_signal = 0;
   /// Null unless a timeline was asked for.
   const std::unique_ptr<LaneRecorder> lane_recorder;
 
  private:
+  friend class BackgroundTask;
+
   void run() override;
   void run_program();
   void on_enter() override;
   void on_leave() override;
   void on_terminate() override { fail({Outcome::kCrashed, describe_termination()}); }
-  void on_kill() override { record.killed = true; }
+  void on_kill() override;
 
   /// Ends the call with the backend's error if a partner has died, and says whether it did.
   bool lose_partner(Pending& pending);
