@@ -8,4 +8,5 @@ dependencies:
   - pytest=9.1.1
   - python=3.12
   - pytorch=2.10.0=cpu_mkl*
+  - tensorboard=2.20.0
   - transformers=5.17.0

@@ -221,5 +221,61 @@ TEST(CsvLogger, ContinuesAFileThatASpreadsheetSaved) {
   EXPECT_EQ(disk.read("metrics.csv"), "epoch;step;a\n0;1;2,5\n");
 }
 
+TEST(SeveralLoggers, ShareAVersionUnderOneNameAndAllGetEachValueAlsoFromSpawnedWorkers) {
+  for (const char* strategy : {"ddp", "ddp_spawn"}) {
+    const ScratchFolder folder;
+    const Report report = run({.working_directory = folder.path()}, [&] {
+      ToyModel model;
+      Trainer trainer(quiet({.devices = 2,
+                             .strategy = strategy,
+                             .max_epochs = 1,
+                             .logger = {std::make_shared<TensorBoardLogger>(),
+                                        std::make_shared<CsvLogger>(),
+                                        std::make_shared<CsvLogger>(CsvLoggerOptions{.name = "b"})}}));
+      trainer.fit(model);
+      trainer.test(model);
+      EXPECT_EQ(trainer.log_dir(), "lockstep_logs/version_0");
+    });
+    ASSERT_THAT(report, Completed());
+    DiskFileSystem disk(folder.path());
+    EXPECT_THAT(disk.list("lockstep_logs"), ElementsAre("version_0"));
+    const std::string table = disk.read("lockstep_logs/version_0/metrics.csv");
+    EXPECT_THAT(table, Says("train_loss", "test_loss"));
+    EXPECT_EQ(disk.read("b/version_0/metrics.csv"), table);
+    std::string events;
+    for (const std::string& name : disk.list("lockstep_logs/version_0")) {
+      if (name.starts_with("events.out.tfevents.")) events += disk.read("lockstep_logs/version_0/" + name);
+    }
+    EXPECT_THAT(events, Says("train_loss", "test_loss"));
+  }
+}
+
+TEST(ThroughputMonitor, CountsAllRanksAndNeitherTheFirstStepNorValidation) {
+  const Report report = run({.mode = RunMode::kSim, .gpus_per_node = 2}, [] {
+    Scripted model;
+    model.train = [&](const Batch& batch, int64_t /*index*/) {
+      current_host().sleep_for(model.job().global_step() == 0 ? 10s : 250ms);
+      return model.loss(batch);
+    };
+    model.validate = [](const Batch& /*batch*/, int64_t /*index*/) { current_host().sleep_for(7s); };
+    const auto monitor = std::make_shared<ThroughputMonitor>(ThroughputMonitorOptions{
+        .tokens_in = [](const Batch& batch) { return batch["inputs"].numel(); },
+        .flops_per_step = 300,
+        .peak_flops = 1000});
+    Trainer(quiet({.strategy = "ddp",
+                   .max_steps = 5,
+                   .val_check_interval = 4,
+                   .accumulate_grad_batches = 2,
+                   .callbacks = {monitor}}))
+        .fit(model, random_loader(96, {.batch_size = 3}), random_loader(4));
+  });
+  ASSERT_THAT(report, Completed());
+  // A step takes half a second, and has 2 batches of 3 samples of 32 tokens on each of 2 ranks.
+  EXPECT_THAT(report.metrics, IsSupersetOf({Pair("samples_per_second", DoubleNear(24, 0.01)),
+                                            Pair("tokens_per_second", DoubleNear(768, 0.3)),
+                                            Pair("mfu", DoubleNear(0.3, 1e-4))}));
+  EXPECT_THAT([] { ThroughputMonitor({.peak_flops = 1}); }, Refuses("flops_per_step"));
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -1,4 +1,4 @@
-load("//tools/build:defs.bzl", "lockstep_library")
+load("//tools/build:defs.bzl", "lockstep_library", "lockstep_test")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -73,5 +73,16 @@ lockstep_library(
     deps = [
         ":checkpoint",
         "//framework/strategies",
+    ],
+)
+
+lockstep_test(
+    name = "checkpoint_test",
+    size = "medium",
+    srcs = glob(["*_test.cc"]),
+    deps = [
+        ":placed",
+        "//framework/checkpoint/samples",
+        "//testing:support",
     ],
 )

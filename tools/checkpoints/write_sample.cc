@@ -1,32 +1,27 @@
-// write_sample CHECKPOINT [WEIGHTS]
+// write_sample FOLDER
 //
-// Saves the sample job at step 5. Then loads WEIGHTS, or else that checkpoint, into a new module,
-// and prints its tensors as JSON.
+// Runs the sample job to step 5, and leaves single.ckpt, sharded.ckpt and the logs of two loggers.
 
 #include <iostream>
-
-#include <fmt/ranges.h>
 
 #include "lockstep/framework/checkpoint/samples/job.h"
 #include "lockstep/testing/run.h"
 
 int main(int count, char** arguments) try {
   using namespace lockstep;
-  if (count < 2) throw Error("Usage: write_sample CHECKPOINT [WEIGHTS]");
-  const auto path = std::filesystem::absolute(arguments[1]);
-  const test::Report report = test::run({}, [&] { samples::fit(5, {}, path); });
-  if (report.outcome != test::Outcome::kCompleted) throw Error(report.message);
-
-  samples::Model model;
-  load_from_checkpoint(model, arguments[count - 1]);
-  const State tensors = state_dict(model);
-  std::vector<std::string> entries;
-  for (const std::string& name : tensors.keys()) {
-    const at::Tensor values = tensors.get<at::Tensor>(name).to(at::kDouble).contiguous();
-    entries.push_back(
-        fmt::format(R"("{}": {})", name, std::span(values.data_ptr<double>(), values.numel())));
-  }
-  std::cout << fmt::format("{{{}}}\n", fmt::join(entries, ", "));
+  if (count != 2) throw Error("Usage: write_sample FOLDER");
+  const auto write = [&](const std::function<void()>& job) {
+    const test::Report report = test::run({.working_directory = arguments[1]}, job);
+    if (report.outcome != test::Outcome::kCompleted) throw Error(report.message);
+  };
+  write([] {
+    samples::fit(5, {}, "single.ckpt", {.name = "ddp"}, {},
+                 {std::make_shared<CsvLogger>(), std::make_shared<TensorBoardLogger>()});
+  });
+  write([] {
+    samples::fit(5, {}, "sharded.ckpt", {.name = "zero", .stage = 3},
+                 {.format = CheckpointFormat::kSharded});
+  });
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -27,3 +27,29 @@ lockstep_library(
         "quantities": ["//scenarios:format"],
     }.items()
 ]
+
+[
+    lockstep_binary(
+        name = name,
+        srcs = [name + ".cc"],
+        deps = [
+            ":fuzzer",
+            ":memory_files",
+        ],
+    )
+    for name in [
+        "safetensors_files",
+        "shard_indexes",
+        "torch_files",
+    ]
+]
+
+lockstep_library(
+    name = "memory_files",
+    srcs = ["memory_files.cc"],
+    hdrs = ["memory_files.h"],
+    deps = [
+        ":fuzzer",
+        "//framework/checkpoint:formats",
+    ],
+)

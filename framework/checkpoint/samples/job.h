@@ -20,16 +20,18 @@ struct Model : test::ToyModel {
 
 /// Two epochs of four steps on two ranks.
 inline void fit(std::optional<int64_t> max_steps, const std::filesystem::path& resume,
-                const std::filesystem::path& save) {
+                const std::filesystem::path& save, const StrategyOptions& strategy = {.name = "ddp"},
+                const CheckpointOptions& checkpoint = {}, const LoggerChoice& logger = false) {
   seed_everything(1);
   Model model;
   const Batch data = test::random_data({.samples = 16, .inputs = 3});
   Trainer trainer({.devices = 2,
-                   .strategy = "ddp",
+                   .strategy = strategy,
                    .max_epochs = 2,
                    .max_steps = max_steps,
                    .callbacks = {std::make_shared<EarlyStopping>()},
-                   .logger = false});
+                   .logger = logger,
+.checkpoint = checkpoint});
   trainer.fit(model,
               {DataLoader(data, {.batch_size = 2, .shuffle = true}), DataLoader(data), resume});
   if (!save.empty()) trainer.save_checkpoint(save);
