@@ -37,7 +37,7 @@ class HollowCall {
     if (hollow == nullptr || !has_only_numbers()) return std::nullopt;
     if (is_one_of(name_, {"normal_", "uniform_"})) return draw(self, *hollow);
     const bool fills = is_one_of(name_, {"fill_", "zero_"});
-    if (fills) *hollow = zeros(self.scalar_type());
+    if (fills) *hollow = hollow_zeros(self.scalar_type());
     const bool converts = name_ == "aten::_to_copy" && stays_plain();
     const bool pointwise = op_.hasTag(at::Tag::pointwise) && op_.schema().returns().size() == 1 &&
                            !op_.hasTag(at::Tag::nondeterministic_seeded);
@@ -69,10 +69,6 @@ class HollowCall {
     });
   }
 
-  static Hollow zeros(at::ScalarType dtype) {
-    return {[dtype](const Part& part, uint64_t /*seed*/) { return at::zeros({part.size()}, dtype); }};
-  }
-
   std::optional<at::Tensor> empty() const {
     const at::DimVector sizes = arguments_[0].toDimVector();
     const at::ScalarType dtype = named("dtype").toOptional<at::ScalarType>().value_or(
@@ -80,7 +76,7 @@ class HollowCall {
     const bool has_elements = std::ranges::all_of(sizes, [](int64_t size) { return size > 0; });
     if (sizes.size() < 2 || !has_elements || !at::isFloatingType(dtype) || !stays_plain())
       return std::nullopt;
-    return make_hollow(sizes, dtype, zeros(dtype));
+    return make_hollow(sizes, dtype, hollow_zeros(dtype));
   }
 
   // torch::nn::init measures a convolution's kernel by taking one.

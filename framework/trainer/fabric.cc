@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "lockstep/framework/checkpoint/internal/generators.h"
+#include "lockstep/framework/checkpoint/internal/placed.h"
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/framework/layers/internal/unit_call.h"
 #include "lockstep/framework/strategies/internal/batch_parts.h"
@@ -231,6 +233,49 @@ void Fabric::evaluate(const std::function<void()>& action) {
     strategy.evaluation_step(step, {});
   }
   strategy.end_evaluation();
+}
+
+void Fabric::save(const std::filesystem::path& path, const State& extras, CheckpointFormat format,
+                  CallSite site) {
+  Strategy& strategy = parts_->placed("save");
+  if (parts_->accumulating) misconfigured("save would lose the gradients that are accumulating.");
+  std::vector<State> schedulers;
+  for (const ScheduledRate& rate : parts_->optimizers.schedulers())
+    schedulers.push_back(rate.scheduler->state_dict());
+  State contents;
+  contents.set("global_step", parts_->steps);
+  contents.set("lr_schedulers", schedulers);
+  contents.set("precision", parts_->setup.precision().state_dict());
+  const State own = internal::save_generators(parts_->setup.plan().own_gpus);
+  contents.set("generators", communicator().gather_values(own.value(), 0, "save_checkpoint", site));
+  contents.set("extras", extras);
+  internal::CheckpointWriter writer;
+  internal::save_checkpoint({strategy, *parts_->module, parts_->optimizers.optimizers()}, contents,
+                            {.path = path, .site = site}, {.format = format}, writer);
+  writer.finish();
+}
+
+State Fabric::load(const std::filesystem::path& path) {
+  const auto& rates = parts_->optimizers.schedulers();
+  const State contents = internal::load_checkpoint(
+      {parts_->placed("load"), *parts_->module, parts_->optimizers.optimizers()}, path);
+  if (!parts_->setup.strategy().wrapped()) return contents.contains("extras") ? contents.get<State>("extras") : State();
+  const std::vector<State> schedulers = contents.get_list<State>("lr_schedulers");
+  if (schedulers.size() != rates.size()) {
+    throw CheckpointError(fmt::format("{} holds {} schedulers, but {} have been set up.",
+                                      path.string(), schedulers.size(), rates.size()));
+  }
+  for (size_t i = 0; i < rates.size(); ++i) rates[i].scheduler->load_state_dict(schedulers[i]);
+  parts_->setup.precision().load_state_dict(contents.get<State>("precision"));
+  current_host().observer().on_global_step(parts_->steps = contents.get<int64_t>("global_step"));
+  if (!contents.contains("extras")) return {};  // A Trainer has saved it.
+  const std::vector<State> ranks = contents.get_list<State>("generators");
+  const int rank = communicator().rank();
+  internal::load_generators(
+      rank < std::ssize(ranks) ? ranks[rank] : internal::derive_generators(ranks.at(0), rank),
+      parts_->setup.plan().own_gpus);
+  parts_->setup.strategy().begin_step({});
+  return contents.get<State>("extras");
 }
 
 void Fabric::release() {

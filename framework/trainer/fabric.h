@@ -84,7 +84,8 @@ class Fabric {
   void save(const std::filesystem::path& path, const State& extras = {},
             CheckpointFormat format = CheckpointFormat::kSingle,
             CallSite site = std::source_location::current());
-  /// Restores what any strategy has saved, and returns the extras.
+  /// Restores what any strategy has saved, and returns the extras. Until optimizers have been set
+  /// up, it loads only the weights.
   State load(const std::filesystem::path& path);
 
   /// Hands the module back on the CPU, as the end of `fit` does.

@@ -10,32 +10,12 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/internal/shared_memory.h"
+#include "lockstep/framework/layers/internal/hollow.h"
 
 namespace lockstep::internal {
 namespace {
 
 using Names = std::map<std::string, std::string>;
-
-/// The source's names, by what the module would call them.
-Names as_the_module_names_them(const WeightsSource& source, const LoadOptions& options) {
-  std::string prefix = options.prefix;
-  if (!prefix.empty() && std::isalnum(static_cast<unsigned char>(prefix.back())) != 0)
-    prefix += '.';
-  Names offered;
-  for (const std::string& saved : source.names()) {
-    if (!saved.starts_with(prefix)) continue;
-    std::string name = saved.substr(prefix.size());
-    if (options.rename) name = options.rename(name);
-    if (name.empty() || offered.emplace(name, saved).second) continue;
-    throw CheckpointError(
-        fmt::format("rename gives the name {} to both {} and {}.", name, offered[name], saved));
-  }
-  if (offered.empty() && !prefix.empty() && !source.names().empty()) {
-    throw CheckpointError(fmt::format("No name begins with the prefix \"{}\". The first is {}.",
-                                      prefix, source.names().front()));
-  }
-  return offered;
-}
 
 /// For each name, the first that the same tensor has.
 Names first_names(const torch::nn::Module& module) {
@@ -64,6 +44,11 @@ std::optional<std::string> misfit(const StoredTensor& saved, const Part& part, b
   return std::nullopt;
 }
 
+/// A tensor without storage is read when it is placed, and only as far as the rank needs it.
+bool is_read_later(const HeldTensor& held, const StoredTensor& saved) {
+  return hollow_of(held.values) != nullptr && !saved.values.defined();
+}
+
 std::string hint_at_prefix(const LoadReport& report, const LoadOptions& options) {
   if (report.missing.empty()) return "";
   const std::string& wanted = report.missing.front();
@@ -82,11 +67,37 @@ std::string hint_at_prefix(const LoadReport& report, const LoadOptions& options)
 
 }  // namespace
 
+std::vector<std::pair<std::string, std::string>> offered_names(const WeightsSource& source,
+                                                               const LoadOptions& options) {
+  std::string prefix = options.prefix;
+  if (!prefix.empty() && std::isalnum(static_cast<unsigned char>(prefix.back())) != 0)
+    prefix += '.';
+  std::vector<std::pair<std::string, std::string>> offered;
+  Names taken;
+  for (const std::string& saved : source.names()) {
+    if (!saved.starts_with(prefix)) continue;
+    std::string name = saved.substr(prefix.size());
+    if (options.rename) name = options.rename(name);
+    if (name.empty()) continue;
+    if (!taken.emplace(name, saved).second) {
+      throw CheckpointError(
+          fmt::format("rename gives the name {} to both {} and {}.", name, taken[name], saved));
+    }
+    offered.emplace_back(name, saved);
+  }
+  if (offered.empty() && !prefix.empty() && !source.names().empty()) {
+    throw CheckpointError(fmt::format("No name begins with the prefix \"{}\". The first is {}.",
+                                      prefix, source.names().front()));
+  }
+  return offered;
+}
+
 WeightsMatch match_weights(const torch::nn::Module& module, const std::vector<HeldTensor>& held,
                            WeightsSourcePtr source, const LoadOptions& options) {
   WeightsMatch match{.source = std::move(source)};
   const WeightsSource& saved = *match.source;
-  Names offered = as_the_module_names_them(saved, options);
+  const auto listed = offered_names(saved, options);
+  Names offered(listed.begin(), listed.end());
   const Names first = first_names(module);
   const auto tensor_of = [&](const std::string& name) {
     return first.contains(name) ? first.at(name) : name;
@@ -146,7 +157,7 @@ void WeightsMatch::verify(const std::vector<HeldTensor>& held) const {
   for (const HeldTensor& each : held) {
     if (!names.contains(each.name)) continue;
     const std::string& name = names.at(each.name);
-    source->at(name).verify(each.part, name);
+    if (!is_read_later(each, source->at(name))) source->at(name).verify(each.part);
     for (const auto& [one, other] : untied) {
       if (other != each.name) continue;
       for (const Part& chunk : chunks_of(each.part, at::kDouble)) {
@@ -165,8 +176,18 @@ void WeightsMatch::verify(const std::vector<HeldTensor>& held) const {
 
 void WeightsMatch::fill(const std::vector<HeldTensor>& held) const {
   for (const HeldTensor& each : held) {
-    if (names.contains(each.name))
-      source->at(names.at(each.name)).read_into(each.part, each.values);
+    if (!names.contains(each.name)) continue;
+    const std::string& name = names.at(each.name);
+    if (!is_read_later(each, source->at(name))) {
+      if (Hollow* hollow = hollow_of(each.values)) *hollow = hollow_zeros(each.values.scalar_type());
+      fill_in(each.values);
+      source->at(name).read_into(each.part, each.values);
+      continue;
+    }
+    *hollow_of(each.values) = {[from = source, name, dtype = each.values.scalar_type()](
+                                   const Part& part, uint64_t /*seed*/) {
+      return from->read(name, part).to(dtype);
+    }};
   }
 }
 

@@ -28,6 +28,8 @@ struct Hollow {
   at::Tensor real;  ///< Once any alias has needed the values.
 };
 
+Hollow hollow_zeros(at::ScalarType dtype);
+
 /// Contiguous, and on the CPU.
 at::Tensor make_hollow(at::IntArrayRef sizes, at::ScalarType dtype, Hollow hollow);
 
