@@ -6,14 +6,12 @@ lockstep_library(
     srcs = [
         "internal/document.cc",
         "internal/schema.cc",
-        "internal/transformer_shape.cc",
         "internal/units.cc",
     ],
     hdrs = [
         "internal/document.h",
         "internal/fields.h",
         "internal/schema.h",
-        "internal/transformer_shape.h",
         "internal/units.h",
         "scenario_error.h",
     ],
@@ -41,6 +39,7 @@ lockstep_library(
         "internal/overlap_mistakes.cc",
         "internal/report_json.cc",
         "internal/transformer.cc",
+        "internal/transformer_shape.cc",
         "scenario.cc",
     ],
     hdrs = [
@@ -53,6 +52,7 @@ lockstep_library(
         "internal/overlap_mistakes.h",
         "internal/report_json.h",
         "internal/transformer.h",
+        "internal/transformer_shape.h",
         "registry.h",
         "scenario.h",
     ],

@@ -73,7 +73,7 @@ std::weak_ptr<TensorRanks>& internal::placed_tensor_ranks() {
   return ranks;
 }
 
-SplitLinearImpl::SplitLinearImpl(const torch::nn::LinearOptions& given, Split split)
+SplitLinearImpl::SplitLinearImpl(const torch::nn::LinearOptions& given, SplitOptions split)
     : LinearImpl(given), split_(split) {
   const int64_t features = split.rows ? given.in_features() : given.out_features();
   internal::require(split.heads == 0 || (split.heads > 0 && features % split.heads == 0), "heads",

@@ -2,7 +2,7 @@
 // torch::nn's Linear and Embedding. They come in pairs, columns first:
 //
 //   lockstep::SplitLinear up(torch::nn::LinearOptions(512, 2048));
-//   lockstep::SplitLinear down(torch::nn::LinearOptions(2048, 512), lockstep::Split{.rows = true});
+//   lockstep::SplitLinear down(torch::nn::LinearOptions(2048, 512), lockstep::SplitOptions{.rows = true});
 //   down(torch::relu(up(x)));   // Between the two, a rank has only its own features.
 #pragma once
 
@@ -14,7 +14,7 @@
 
 namespace lockstep {
 
-struct Split {
+struct SplitOptions {
   /// By default a rank has some columns: it takes the whole input, and gives some of the output's
   /// features. With rows it takes such features, and all ranks get the whole output.
   bool rows = false;
@@ -24,7 +24,7 @@ struct Split {
 
 class SplitLinearImpl : public torch::nn::LinearImpl, public internal::SplitLayer {
  public:
-  explicit SplitLinearImpl(const torch::nn::LinearOptions& given, Split split = {});
+  explicit SplitLinearImpl(const torch::nn::LinearOptions& given, SplitOptions split = {});
 
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): modules have no virtual one.
   at::Tensor forward(const at::Tensor& input);
@@ -36,7 +36,7 @@ class SplitLinearImpl : public torch::nn::LinearImpl, public internal::SplitLaye
  private:
   std::vector<internal::Cut> cuts() const override;
 
-  Split split_;
+  SplitOptions split_;
 };
 TORCH_MODULE(SplitLinear);
 

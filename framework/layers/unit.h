@@ -88,6 +88,9 @@ struct MarkedAsUnit<Impl> {
   using type = UnitOf<Impl, typename SignatureOf<Impl, decltype(&Impl::forward)>::type>;
 };
 
+template <typename T>
+using UnitHolder = torch::nn::ModuleHolder<typename MarkedAsUnit<typename ImplOf<T>::type>::type>;
+
 }  // namespace internal
 
 /// `T` is a module's class, or its holder. Tensors are found among the arguments and in the result
@@ -95,7 +98,14 @@ struct MarkedAsUnit<Impl> {
 ///
 /// Only forward is marked. It must be called through this type, and not through a pointer to `T`.
 template <typename T>
-using Unit = torch::nn::ModuleHolder<
-    typename internal::MarkedAsUnit<typename internal::ImplOf<T>::type>::type>;
+class Unit : public internal::UnitHolder<T> {
+ public:
+  using internal::UnitHolder<T>::UnitHolder;
+
+  template <typename... Arguments>
+  auto operator()(Arguments&&... arguments) {
+    return this->get()->forward(std::forward<Arguments>(arguments)...);
+  }
+};
 
 }  // namespace lockstep

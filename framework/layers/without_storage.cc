@@ -1,6 +1,7 @@
 #include "lockstep/framework/layers/without_storage.h"
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -31,8 +32,9 @@ class HollowCall {
     const at::Tensor self = arguments_[0].toTensor();
     if (!self.key_set().has(kHollow)) return std::nullopt;
     if (name_ == "aten::detach") return self.variable_data();
+    if (name_ == "aten::select" && c10::impl::tls_is_dispatch_key_included(kHollow))
+      return select(self);
     if (self.requires_grad() && at::GradMode::is_enabled()) return std::nullopt;
-    if (name_ == "aten::select") return select(self);
     Hollow* hollow = hollow_of(self);
     if (hollow == nullptr || !has_only_numbers()) return std::nullopt;
     if (is_one_of(name_, {"normal_", "uniform_"})) return draw(self, *hollow);
@@ -115,7 +117,8 @@ class HollowCall {
       stack.back() = own;
       op.callBoxed(stack);
     };
-    draw(at::empty({0}, self.scalar_type()), at::Generator());  // Bad arguments are refused now.
+    // Bad arguments are refused now.
+    draw(at::empty({0}, self.scalar_type()), at::detail::createCPUGenerator(0));
     hollow = {random_recipe(self.scalar_type(), draw),
               static_cast<uint64_t>(at::empty({}, at::kLong).random_(generator).item<int64_t>())};
     return self;

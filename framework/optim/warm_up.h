@@ -22,6 +22,7 @@ class WarmUp final : public Scheduler {
   WarmUp(OptimizerPtr optimizer, WarmUpOptions options);
 
   std::string name() const override { return "WarmUp" + (then_ ? ", " + then_->name() : ""); }
+  using Scheduler::step;
   void step(double metric) override;
   bool follows_metric() const override { return then_ && then_->follows_metric(); }
   State state_dict() const override;

@@ -34,7 +34,7 @@ struct Irregular : Scripted {
       }
       const at::Tensor error = at::mse_loss(head(state.x), batch["targets"]);
       log("error", error, {.on_step = true, .on_epoch = true});
-      (*seen)(batch["targets"].flatten());
+      seen->update(batch["targets"].flatten());
       log("seen", *seen);
       return error + *state.penalty / state.depth;
     };
@@ -177,7 +177,7 @@ struct Heads : Scripted {
   }
   SplitLinear up = register_module("up", SplitLinear(nn::LinearOptions(32, 7)));
   at::Tensor scale = register_parameter("scale", torch::ones({1}));
-  SplitLinear down = register_module("down", SplitLinear(nn::LinearOptions(7, 2), Split{.rows = true}));
+  SplitLinear down = register_module("down", SplitLinear(nn::LinearOptions(7, 2), SplitOptions{.rows = true}));
   bool shares = true;
 };
 

@@ -144,7 +144,10 @@ HeldState Strategy::held_state(const torch::optim::Optimizer& optimizer) {
 void Strategy::load_held_state(torch::optim::Optimizer& optimizer, const State& state) {
   const std::vector<at::Tensor> parameters = parameters_of(optimizer);
   const auto shaped = [&](int64_t index, const at::Tensor& values) {
-    return values.numel() == 0 ? values : values.reshape(parameters[index].sizes());
+    const at::IntArrayRef sizes = parameters[index].sizes();
+    // What another rank owns is dropped again, but must first pass for whole.
+    return values.numel() == parameters[index].numel() ? values.reshape(sizes)
+                                                       : values.new_zeros({}).expand(sizes);
   };
   load_optimizer_state(optimizer, internal::map_optimizer_state(state, shaped));
 }

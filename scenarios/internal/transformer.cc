@@ -39,7 +39,7 @@ struct Rotation {
   }
 };
 
-SplitLinear linear(int64_t in, int64_t out, bool bias, Split split = {}) {
+SplitLinear linear(int64_t in, int64_t out, bool bias, SplitOptions split = {}) {
   return SplitLinear(nn::LinearOptions(in, out).bias(bias), split);
 }
 

@@ -7,6 +7,7 @@
 
 #include "lockstep/framework/data/internal/global_seed.h"
 #include "lockstep/framework/internal/digest.h"
+#include "lockstep/framework/layers/internal/hollow.h"
 
 namespace lockstep::internal {
 
@@ -24,7 +25,11 @@ FitIdentity::FitIdentity(const std::filesystem::path& root, const torch::nn::Mod
   shapes.add(module.name());
   for (const at::Tensor& parameter : module.parameters()) {
     for (const int64_t size : parameter.sizes()) shapes.add(size);
-    if (!parameter.is_cpu() || !parameter.has_storage() || parameter.numel() == 0) continue;
+    if (const Hollow* hollow = hollow_of(parameter)) values.add(hollow->seed);
+    if (!parameter.is_cpu() || !parameter.has_storage() || parameter.storage().nbytes() == 0 ||
+        parameter.numel() == 0) {
+      continue;
+    }
     values.add({static_cast<const char*>(parameter.const_data_ptr()), parameter.itemsize()});
   }
   Digest place;
