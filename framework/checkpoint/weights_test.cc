@@ -149,7 +149,7 @@ TEST_F(Weights, ReachAModuleOnItsGpu) {
   EXPECT_THAT(run({.gpus_per_node = 2},
                   [&] {
                     Tied model;
-                    model.to("cuda:1");
+                    model.to(at::Device("cuda:1"));
                     load_weights(model, from_python("nested.pt"), {.prefix = "model"});
                     save_weights(model, "out");
                     Tied loaded;

@@ -45,3 +45,13 @@ lockstep_binary(
     srcs = ["gloo_benchmark.cc"],
     deps = [":jobs"],
 )
+
+lockstep_binary(
+    name = "checkpoint_benchmark",
+    srcs = ["checkpoint_benchmark.cc"],
+    hot = False,
+    deps = [
+        "//framework",
+        "//framework/checkpoint:placed",
+    ],
+)

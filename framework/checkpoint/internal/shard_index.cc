@@ -139,6 +139,7 @@ WeightsSource tensors_of_index(const State& index, const std::filesystem::path& 
 
 int rank_of_shard(const std::filesystem::path& file) {
   const std::string name = file.filename();
+  if (!name.starts_with(kShardPrefix)) return 0;
   return std::max(parse_integer(split(name, '-').at(1)).value_or(1), 1) - 1;
 }
 

@@ -42,7 +42,7 @@ WeightsSource tensors_of_index(const State& index, const std::filesystem::path& 
 /// Without its `weights`.
 Saved read_sharded(const std::filesystem::path& folder);
 
-/// The rank that wrote a file of the index.
+/// The rank that wrote a file of the folder. The index counts as rank 0's.
 int rank_of_shard(const std::filesystem::path& file);
 
 /// A copy of an optimizer's state, with `change` of each field of each parameter. None drops it.
