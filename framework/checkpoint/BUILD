@@ -60,6 +60,7 @@ lockstep_library(
         "//framework:require",
         "//framework:shared_memory",
         "//framework/collectives",
+        "//framework/layers",
         "//framework/module",
     ],
 )

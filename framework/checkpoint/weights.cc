@@ -7,6 +7,7 @@
 #include "lockstep/framework/checkpoint/internal/saved.h"
 #include "lockstep/framework/internal/overrides.h"
 #include "lockstep/framework/internal/shared_memory.h"
+#include "lockstep/framework/layers/internal/hollow.h"
 #include "lockstep/framework/module/hooks.h"
 
 namespace lockstep {
@@ -36,8 +37,10 @@ LoadReport load_from(torch::nn::Module& module, const internal::WeightsSourcePtr
 
 State state_dict(const torch::nn::Module& module) {
   State weights;
-  for (const auto& [name, tensor] : internal::named_tensors(module))
+  for (const auto& [name, tensor] : internal::named_tensors(module)) {
+    internal::fill_in(tensor);
     weights.set(name, tensor.detach());
+  }
   return weights;
 }
 

@@ -10,6 +10,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/internal/shared_memory.h"
+#include "lockstep/framework/layers/internal/hollow.h"
 
 namespace lockstep::internal {
 namespace {
@@ -41,6 +42,11 @@ std::optional<std::string> misfit(const StoredTensor& saved, const Part& part, b
     return "is quantized to 8-bit integers, but the module's is not";
   }
   return std::nullopt;
+}
+
+/// A tensor without storage is read when it is placed, and only as far as the rank needs it.
+bool is_read_later(const HeldTensor& held, const StoredTensor& saved) {
+  return hollow_of(held.values) != nullptr && !saved.values.defined();
 }
 
 std::string hint_at_prefix(const LoadReport& report, const LoadOptions& options) {
@@ -151,7 +157,7 @@ void WeightsMatch::verify(const std::vector<HeldTensor>& held) const {
   for (const HeldTensor& each : held) {
     if (!names.contains(each.name)) continue;
     const std::string& name = names.at(each.name);
-    source->at(name).verify(each.part);
+    if (!is_read_later(each, source->at(name))) source->at(name).verify(each.part);
     for (const auto& [one, other] : untied) {
       if (other != each.name) continue;
       for (const Part& chunk : chunks_of(each.part, at::kDouble)) {
@@ -170,8 +176,18 @@ void WeightsMatch::verify(const std::vector<HeldTensor>& held) const {
 
 void WeightsMatch::fill(const std::vector<HeldTensor>& held) const {
   for (const HeldTensor& each : held) {
-    if (names.contains(each.name))
-      source->at(names.at(each.name)).read_into(each.part, each.values);
+    if (!names.contains(each.name)) continue;
+    const std::string& name = names.at(each.name);
+    if (!is_read_later(each, source->at(name))) {
+      if (Hollow* hollow = hollow_of(each.values)) *hollow = hollow_zeros(each.values.scalar_type());
+      fill_in(each.values);
+      source->at(name).read_into(each.part, each.values);
+      continue;
+    }
+    *hollow_of(each.values) = {[from = source, name, dtype = each.values.scalar_type()](
+                                   const Part& part, uint64_t /*seed*/) {
+      return from->read(name, part).to(dtype);
+    }};
   }
 }
 

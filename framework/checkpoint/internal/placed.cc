@@ -9,7 +9,9 @@
 #include "lockstep/framework/host/host.h"
 #include "lockstep/framework/internal/overrides.h"
 #include "lockstep/framework/internal/shared_memory.h"
+#include "lockstep/framework/layers/internal/hollow.h"
 #include "lockstep/framework/optim/internal/optimizer_state.h"
+#include "lockstep/framework/strategies/internal/mesh/weight_store.h"
 
 namespace lockstep::internal {
 namespace {
@@ -23,9 +25,7 @@ bool knows_only(const Strategy& strategy, auto whole, auto parts) {
 
 std::vector<HeldTensor> held_weights_of(const Placed& job) {
   if (job.strategy.placed()) return job.strategy.held_weights();
-  std::vector<HeldTensor> held = whole_tensors(job.module);
-  for (HeldTensor& each : held) each.part.first = job.strategy.communicator().rank() == 0;
-  return held;
+  return held_tensors(job.module, /*first=*/job.strategy.communicator().rank() == 0);
 }
 
 /// Of an optimizer's whole state.
@@ -87,7 +87,7 @@ void save_checkpoint(const Placed& job, const State& extras, SaveRequest request
     if (!contents.contains(kOptimizersKey)) {
       contents.set(kOptimizersKey, whole_optimizer_states(job));
     }
-    contents.set(kWeightsKey, strategy.placed() ? strategy.weights() : state_dict(job.module));
+    contents.set(kWeightsKey, strategy.placed() ? strategy.weights() : weights_at_rest(job.module, strategy.communicator()));
   }
   if (steps.amend) steps.amend(contents);
   writer.write_single(std::move(request), contents, deferred, strategy.communicator(),

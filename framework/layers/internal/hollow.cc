@@ -19,6 +19,10 @@ Hollow* shared_state_of(const at::Tensor& tensor) {
 
 }  // namespace
 
+Hollow hollow_zeros(at::ScalarType dtype) {
+  return {[dtype](const Part& part, uint64_t /*seed*/) { return at::zeros({part.size()}, dtype); }};
+}
+
 at::Tensor make_hollow(at::IntArrayRef sizes, at::ScalarType dtype, Hollow hollow) {
   intercept_hollow_tensors();
   c10::Storage storage(c10::Storage::use_byte_size_t(), 0,
