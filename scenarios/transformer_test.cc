@@ -79,6 +79,24 @@ TEST(Transformer, MatchesHuggingFaceOnRealProcessesAndWithSizesGivenAsKeys) {
   expect_the_recorded_weights(job, RunMode::kProcess);
 }
 
+TEST(Transformer, MatchesHuggingFaceWhenKilledAndRestartedOnAnotherMesh) {
+  for (const char* format : {"sharded", "single"}) {
+    for (const json& later : {reference_job(2, 1, 4, 1), reference_job(1, 2, 1, 3)}) {
+      json job = reference_job(1, 2, 2, 2);
+      job["trainer"]["checkpoint"] = {
+          {"every_n_train_steps", 1}, {"format", format}, {"background", true}};
+      // The second save has waited for the first.
+      job["events"] = {{{"step", 2}, {"ranks", {5}}, {"do", "kill"}}};
+      job["launcher"] = {{"restarts", 1},
+                         {"after_restart",
+                          {{"cluster", later["cluster"]},
+                           {"trainer", {{"strategy", later["trainer"]["strategy"]}}}}}};
+      expect_the_recorded_weights(job);
+      EXPECT_THAT(run_job(job).rank(0).output, HasSubstr("Resuming from"));
+    }
+  }
+}
+
 TEST(Transformer, LogsTheRecordedLossOfTheWholeStep) {
   json job = reference_job(1, 2, 2, 2);
   job["trainer"]["max_steps"] = 1;

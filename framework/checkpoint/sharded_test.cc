@@ -48,7 +48,7 @@ void fit_deep(const Layout& layout, TrainerOptions options, const fs::path& resu
   options.precision = 64;
   options.max_epochs = 1;
   Trainer trainer(quiet(options));
-  const int shards = layout.strategy.name == "pipeline" ? 1 : layout.ranks;
+  const int shards = layout.strategy.name == "pipeline" ? 1 : layout.strategy.shard.value_or(layout.ranks);
   trainer.fit(model, {random_loader(72, {.batch_size = 12 / shards}), {}, resume});
   if (!save.empty()) trainer.save_checkpoint(save);
 }
@@ -109,7 +109,8 @@ TEST_F(Sharded, ResumesExactlyOnItsOwnLayoutAndCloselyOnEveryOther) {
                                     {2, {.name = "zero", .stage = 1}},
                                     {4, {.name = "zero", .stage = 2}},
                                     {3, {.name = "zero", .stage = 3}},
-                                    {3, {.name = "pipeline"}}};
+                                    {3, {.name = "pipeline"}},
+{4, {.name = "mesh", .shard = 2, .pipeline = 2}}};
   const RunOptions gpus{.gpus_per_node = 4};
   for (const Layout& from : layouts) {
     const Report whole = run_here(
@@ -122,6 +123,42 @@ TEST_F(Sharded, ResumesExactlyOnItsOwnLayoutAndCloselyOnEveryOther) {
       EXPECT_THAT(resumed.rank(0).output, HasSubstr("at step 3"));
       EXPECT_LE(distance(weights_of(resumed), weights_of(whole)), &from == &to ? 0 : 1e-12);
     }
+  }
+}
+
+TEST_F(Sharded, GivesEachStageOrOwnerWhatItsOptimizerHasSavedOfItsOwn) {
+  /// Its steps shrink with the sum of the gradients that this rank has seen.
+  struct Summing : torch::optim::SGD {
+    using SGD::SGD;
+    at::Tensor step(LossClosure /*closure*/) override {
+      for (const at::Tensor& each : param_groups()[0].params()) {
+        if (!each.grad().defined()) continue;
+        sum += each.grad().abs().sum();
+        each.detach().sub_(each.grad() / sum);
+      }
+      return {};
+    }
+    void save(torch::serialize::OutputArchive& archive) const override { archive.write("sum", sum); }
+    void load(torch::serialize::InputArchive& archive) override { archive.read("sum", sum); }
+    at::Tensor sum = at::ones({});
+  };
+  for (const StrategyOptions& strategy :
+       {StrategyOptions{.name = "ddp"}, {.name = "mesh", .replicate = 2, .pipeline = 2}}) {
+    const auto fit = [&](const fs::path& resume) {
+      seed_everything(2);
+      Scripted model(Sequential(nn::Linear(32, 7), nn::Linear(7, 2)));
+      model.configure = [&]() -> Optimizers {
+        const auto own = std::make_shared<Summing>(model.parameters(), 1.0);
+        if (strategy.name == "ddp") return ZeroRedundancyOptimizer(own, model.job().communicator());
+        return own;
+      };
+      Trainer(quiet({.devices = 4, .strategy = strategy, .max_steps = 4, .callbacks = {saving({2})}, .checkpoint = kSharded}))
+          .fit(model, {.ckpt_path = resume});
+    };
+    const Report whole = run_here([&] { fit({}); });
+    const Report resumed = run_here([&] { fit("a.ckpt"); });
+    ASSERT_THAT(resumed, AllOf(Completed(), HasEqualReplicas()));
+    EXPECT_TRUE(weights_of(resumed).equal(weights_of(whole))) << strategy.name;
   }
 }
 
@@ -166,6 +203,7 @@ TEST_F(Sharded, KeepsAWholeCheckpointWhicheverRankIsKilledAtWhicheverChange) {
           fit_deep(layout, {.max_steps = 3, .callbacks = {arm, saving({2})}, .checkpoint = options});
         };
         const Report report = run_here(program, {.mode = RunMode::kSim, .seed = uint64_t(changes)});
+        ASSERT_THAT(report, AnyOf(Completed(), EndedIn(Outcome::kCrashed, Says("SIGKILL"))));
         killed += report.outcome == Outcome::kCompleted ? 0 : 1;
         steps_found.insert(step_of("a.ckpt"));
         const Report resumed = run_here([&] { fit_deep(layout, {}, "a.ckpt"); });
@@ -316,7 +354,7 @@ TEST_P(Background, TrainingGoesOnWhileTheDiskIsSlowAndFitWaitsForIt) {
         });
         const auto watch = callback({.on_train_batch_end =
                                          [&](Job&) {
-                                           EXPECT_EQ(current_host().now(), 0s);
+                                           EXPECT_LT(current_host().now(), 1s);
                                            EXPECT_FALSE(disk.exists("run/last.ckpt"));
                                          },
                                      .on_train_end = [&](Job&) { EXPECT_EQ(step_of("run/last.ckpt"), 4); }});

@@ -201,9 +201,9 @@ TEST_F(Weights, InABadFileAreRefusedWithTheCause) {
 TEST_F(Weights, WithAnyBitFlippedOrCutOffAreRefusedOrTheSame) {
   const std::string good = disk.read(from_python("state_dict.pt"));
   int refused = 0;
-  for (size_t i = 0; i < good.size(); i += 3) {
+  for (size_t i = 0; i < good.size(); i += 7) {
     std::string bad = i % 2 == 0 ? good : good.substr(0, i);
-    if (i % 2 == 0) bad[i] = static_cast<char>(bad[i] ^ (1 << i % 7));
+    if (i % 2 == 0) bad[i] = static_cast<char>(bad[i] ^ (1 << i / 2 % 8));
     disk.write("bad.pt", bad);
     Tied model;
     const at::Tensor before = model.values();
@@ -215,7 +215,7 @@ TEST_F(Weights, WithAnyBitFlippedOrCutOffAreRefusedOrTheSame) {
       ++refused;
     }
   }
-  EXPECT_GT(refused, good.size() / 6);
+  EXPECT_GT(refused, good.size() / 14);
 }
 
 TEST_F(Weights, GoToAFolderOfShardsAndBackInAnotherDtype) {

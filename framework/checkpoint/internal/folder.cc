@@ -66,11 +66,17 @@ void remove_checkpoint(FileSystem& files, const std::filesystem::path& path) {
 }
 
 void remove_leftover(FileSystem& files, const std::filesystem::path& path) {
-  if (!files.is_folder(path)) return files.remove(path);
-  for (const std::string& name : files.list(path)) {
-    if (is_of_checkpoint(name)) files.remove(path / name);
+  if (files.is_folder(path)) {
+    for (const std::string& name : files.list(path)) {
+      if (is_of_checkpoint(name)) files.remove(path / name);
+    }
+    return files.remove_folder(path);
   }
-  files.remove_folder(path);
+  try {
+    files.remove(path);
+  } catch (const IoError&) {
+    files.remove_folder(path);  // Not every file system can tell an empty folder from a file.
+  }
 }
 
 }  // namespace lockstep::internal
