@@ -58,10 +58,12 @@ lockstep_test(
         "docs_test.cc",
         "first_test.cc",
         "manual_test.cc",
+        "meshes_test.cc",
     ],
     data = [
         "first_test.cc",
         "manual_test.cc",
+        "meshes_test.cc",
         "//:manual",
     ],
     deps = [

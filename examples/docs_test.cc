@@ -42,7 +42,8 @@ std::string bare(const std::string& code) {
 
 TEST(Docs, EachBlockOfCppIsInAnExample) {
   const std::string examples =
-      bare(contents("examples/first_test.cc") + contents("examples/manual_test.cc"));
+      bare(contents("examples/first_test.cc") + contents("examples/manual_test.cc") +
+           contents("examples/meshes_test.cc"));
   ASSERT_FALSE(blocks("cpp").empty());
   for (const auto& [page, code] : blocks("cpp")) {
     EXPECT_NE(examples.find(bare(code)), std::string::npos) << page << " has\n" << code;

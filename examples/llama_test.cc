@@ -76,7 +76,8 @@ Expected by_hand(const llama::Config& config, bool hollow) {
   const auto adam = llama::make_adamw(*model, 0.01);
   const Batch all = texts(kBatches * kGlobalBatch);
   for (const int64_t start : {int64_t{0}, 2 * kGlobalBatch}) {
-    const Batch batch = all.map([&](auto& x) { return x.slice(0, start, start + 2 * kGlobalBatch); });
+    const Batch batch =
+        all.map([&](auto& x) { return x.slice(0, start, start + 2 * kGlobalBatch); });
     const at::Tensor logits = model->net(batch["ids"], batch["mask"]).slice(1, 0, -1);
     adam->zero_grad();
     at::cross_entropy_loss(logits.flatten(0, 1), batch["labels"].slice(1, 1).flatten()).backward();
@@ -189,15 +190,17 @@ TEST(Llama, IsRecomputedAndCountsTokensUnderEveryOtherStrategy) {
     expect_as_by_hand({.recompute = how}, {.name = "single"}, RunMode::kSim);
     expect_as_by_hand(two, {.name = "ddp"}, RunMode::kSim);
     expect_as_by_hand(two, {.name = "ddp", .find_unused_parameters = true}, RunMode::kSim);
-    expect_as_by_hand(two, {.name = "zero", .join_uneven_inputs = true, .stage = 3, .gather_at_end = true},
-                      RunMode::kSim);
+    expect_as_by_hand(
+        two, {.name = "zero", .join_uneven_inputs = true, .stage = 3, .gather_at_end = true},
+        RunMode::kSim);
     expect_as_by_hand({.tensor = 3, .recompute = how}, {.name = "dp"}, RunMode::kSim);
   }
 }
 
 TEST(Llama, ResumesOnAnotherMeshAndStaysDividedIfItWasBuiltWithoutStorage) {
   const ScratchFolder folder;
-  const auto on = [&](const Layout& layout, const std::function<void(Language&, TrainerOptions)>& body) {
+  const auto on = [&](const Layout& layout,
+                      const std::function<void(Language&, TrainerOptions)>& body) {
     return run({.gpus_per_node = layout.devices(), .working_directory = folder.path()}, [&] {
       TrainerOptions options = options_of(layout.strategy());
       options.strategy.options.gather_at_end.reset();
@@ -259,8 +262,10 @@ TEST(Fabric, TrainsSavesAndLoadsInALoopOfOnesOwn) {
     std::filesystem::remove_all(folder.path() / "saved");
     ASSERT_THAT(step(from_mesh ? mesh : ddp, 8, 0, 2, format), Completed());
     const Report report = step(from_mesh ? ddp : mesh, 8, 2, 3, format);
-    ASSERT_THAT(report, AllOf(Completed(), HasEqualReplicas(), Field(&Report::findings, IsEmpty())));
-    EXPECT_LT(distance(weights_of(report).slice(0, 0, alone.weights.numel()), alone.weights), 1e-10);
+    ASSERT_THAT(report,
+                AllOf(Completed(), HasEqualReplicas(), Field(&Report::findings, IsEmpty())));
+    EXPECT_LT(distance(weights_of(report).slice(0, 0, alone.weights.numel()), alone.weights),
+              1e-10);
   }
 }
 
@@ -271,7 +276,8 @@ TEST(Llama, HasOnlyNarrowWholeParametersUnderMixedPrecisionAndLearns) {
       for (const at::Tensor& each : parameters()) {
         if (each.is_contiguous()) EXPECT_EQ(each.itemsize(), 2);
       }
-      for (const at::Tensor& each : parameters_of(optimizer())) EXPECT_EQ(each.scalar_type(), at::kFloat);
+      for (const at::Tensor& each : parameters_of(optimizer()))
+        EXPECT_EQ(each.scalar_type(), at::kFloat);
       return Language::training_step(batch, index);
     }
     void on_train_batch_end(const at::Tensor& loss, const Batch&, int64_t) override {
@@ -293,7 +299,8 @@ TEST(Llama, HasOnlyNarrowWholeParametersUnderMixedPrecisionAndLearns) {
       EXPECT_LT(model.losses.back(), 0.8 * model.losses.front());
       EXPECT_EQ(model.parameters()[0].scalar_type(), at::kFloat);
     });
-    EXPECT_THAT(report, AllOf(Completed(), HasEqualReplicas(), Field(&Report::findings, IsEmpty())));
+    EXPECT_THAT(report,
+                AllOf(Completed(), HasEqualReplicas(), Field(&Report::findings, IsEmpty())));
   }
 }
 
@@ -319,7 +326,8 @@ TEST(Memory, OfEightShardsIsAnEighthOfTheStateAndTwoBlocks) {
   const double block = 4 * (2 * 128 * 128 + 2 * 128 * 64 + 3 * 128 * 384 + 2 * 128);
   const double state = 4 * 16 * block / 8;  // Weights, gradients and two moments.
   const auto peak = static_cast<double>(peak_gpu_bytes(wide(), {.shard = 8}, 1));
-  std::cout << "Peak over the arithmetic, without activations: " << peak / (state + 2 * block) << '\n';
+  std::cout << "Peak over the arithmetic, without activations: " << peak / (state + 2 * block)
+            << '\n';
   EXPECT_THAT(peak, AllOf(Gt(state), Lt(1.15 * (state + 2 * block))));
 }
 

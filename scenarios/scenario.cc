@@ -34,7 +34,8 @@ void train(const Document& document, const Json& setup, const internal::ModelFac
   if (document.root.contains("events")) options.callbacks.push_back(events.callback());
   // Gathering a small transformer costs nothing, and lets the report compare the ranks.
   constexpr int64_t kMostGathered = 4'000'000;
-  if (wants_weights || facts.parameters <= kMostGathered) options.strategy.options.gather_at_end = true;
+  if (wants_weights || facts.parameters <= kMostGathered)
+    options.strategy.options.gather_at_end = true;
   Trainer trainer(std::move(options));
   const int64_t copies = internal::copies_of_model(facts, trainer);
   if (facts.parameters > internal::kMaxParametersOfAllRanks / copies) {
@@ -192,8 +193,9 @@ ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& opt
   };
   const Json& expect = internal::section(document.root, "expect");
   const bool wants_weights = options.weights || expect.contains("weights");
-  ScenarioResult result{scenario.name, scenario.file,
-                        run(run_options, [&] { train(document, setup, facts, data, events, wants_weights); })};
+  ScenarioResult result{scenario.name, scenario.file, run(run_options, [&] {
+                          train(document, setup, facts, data, events, wants_weights);
+                        })};
   result.mode = options.mode;
   const std::vector<Finding> missed = events.missed(result.report);
   std::ranges::copy(missed, std::back_inserter(result.report.findings));

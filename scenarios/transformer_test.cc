@@ -20,12 +20,17 @@ json reference_job(int replicate, int shard, int tensor, int pipeline) {
   return {{"cluster", {{"gpus_per_node", replicate * shard * tensor * pipeline}}},
           {"trainer",
            {{"strategy",
-             {{"name", "mesh"}, {"replicate", replicate}, {"shard", shard}, {"tensor", tensor},
-              {"pipeline", pipeline}, {"microbatches", 2}}},
+             {{"name", "mesh"},
+              {"replicate", replicate},
+              {"shard", shard},
+              {"tensor", tensor},
+              {"pipeline", pipeline},
+              {"microbatches", 2}}},
             {"precision", 64},
             {"gradient_clip_val", recorded["gradient_clip_val"]}}},
           {"model",
-           {{"transformer", "config.json"}, {"weights", "model.safetensors"},
+           {{"transformer", "config.json"},
+            {"weights", "model.safetensors"},
             {"optimizer", recorded["optimizer"]}}},
           {"data",
            {{"batch_size", recorded["global_batch"].get<int>() / replicate / shard},
@@ -74,8 +79,9 @@ TEST(Transformer, MatchesHuggingFaceOnRealProcessesAndWithSizesGivenAsKeys) {
   job = reference_job(2, 2, 1, 1);
   job["cluster"].clear();
   job["trainer"]["devices"] = 4;
-  job["model"]["transformer"] = {{"layers", 4},     {"width", 32},      {"heads", 8}, {"kv_heads", 4},
-                                 {"ffn_width", 24}, {"vocabulary", 50}, {"attention", "plain"}};
+  job["model"]["transformer"] = {{"layers", 4},         {"width", 32},     {"heads", 8},
+                                 {"kv_heads", 4},       {"ffn_width", 24}, {"vocabulary", 50},
+                                 {"attention", "plain"}};
   expect_the_recorded_weights(job, RunMode::kProcess);
 }
 
@@ -141,8 +147,9 @@ TEST(Transformer, ABadConfigurationOrDataIsRefusedByName) {
   EXPECT_THAT(refusal(with("num_key_value_heads", 3)), Says("8", "3 kv_heads"));
   EXPECT_THAT(refusal(with("rope_scaling", {{"rope_type", "yarn"}})), Says("yarn"));
   EXPECT_THAT(refusal(good.dump(), ", weights: none.safetensors"), Says("none.safetensors"));
-  EXPECT_THAT(refusal(with("vocab_size", 51), ", weights: " + std::filesystem::absolute(kFolder).string()),
-              Says("[50, 32]", "[51, 32]"));
+  EXPECT_THAT(
+      refusal(with("vocab_size", 51), ", weights: " + std::filesystem::absolute(kFolder).string()),
+      Says("[50, 32]", "[51, 32]"));
   EXPECT_THAT(refusal(good.dump(), "}\ndata: {train: {inputs: [[1, 50]], targets: [[1, -100]]}"),
               Says("inputs[0] has 50", "0 to 49"));
 }
@@ -152,9 +159,14 @@ TEST(Transformer, ScalesRotaryFrequenciesAsLlama3Does) {
   const internal::TransformerShape shape{
       .head_width = 8,
       .rope_theta = 500000,
-      .rope_scaling = {{"rope_type", "llama3"}, {"factor", 8}, {"low_freq_factor", 1},
-                       {"high_freq_factor", 4}, {"original_max_position_embeddings", 8192}}};
-  EXPECT_THAT(internal::rotary_frequencies(shape), Pointwise(DoubleNear(1e-8), std::array{1.000000000, 0.037606031, 0.000524846, 0.000006648}));
+      .rope_scaling = {{"rope_type", "llama3"},
+                       {"factor", 8},
+                       {"low_freq_factor", 1},
+                       {"high_freq_factor", 4},
+                       {"original_max_position_embeddings", 8192}}};
+  EXPECT_THAT(
+      internal::rotary_frequencies(shape),
+      Pointwise(DoubleNear(1e-8), std::array{1.000000000, 0.037606031, 0.000524846, 0.000006648}));
 }
 
 }  // namespace

@@ -83,8 +83,11 @@ int run_command(const RunArguments& arguments) {
   std::vector<test::ScenarioResult> results;
   std::vector<std::string> failed;
   for (const test::Scenario& scenario : *scenarios) {
-    test::ScenarioResult& result = results.emplace_back(
-        test::run_scenario(scenario, {.mode = mode, .seed = arguments.seed, .timeline = timeline, .weights = arguments.weights}));
+    test::ScenarioResult& result =
+        results.emplace_back(test::run_scenario(scenario, {.mode = mode,
+                                                           .seed = arguments.seed,
+                                                           .timeline = timeline,
+                                                           .weights = arguments.weights}));
     if (!result.passed()) failed.push_back(result.file);
     if (!arguments.weights) result.report.weights.clear();
     if (arguments.json) continue;

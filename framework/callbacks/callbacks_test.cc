@@ -226,12 +226,12 @@ TEST(SeveralLoggers, ShareAVersionUnderOneNameAndAllGetEachValueAlsoFromSpawnedW
     const ScratchFolder folder;
     const Report report = run({.working_directory = folder.path()}, [&] {
       ToyModel model;
-      Trainer trainer(quiet({.devices = 2,
-                             .strategy = strategy,
-                             .max_epochs = 1,
-                             .logger = {std::make_shared<TensorBoardLogger>(),
-                                        std::make_shared<CsvLogger>(),
-                                        std::make_shared<CsvLogger>(CsvLoggerOptions{.name = "b"})}}));
+      Trainer trainer(
+          quiet({.devices = 2,
+                 .strategy = strategy,
+                 .max_epochs = 1,
+                 .logger = {std::make_shared<TensorBoardLogger>(), std::make_shared<CsvLogger>(),
+                            std::make_shared<CsvLogger>(CsvLoggerOptions{.name = "b"})}}));
       trainer.fit(model);
       trainer.test(model);
       EXPECT_EQ(trainer.log_dir(), "lockstep_logs/version_0");
@@ -244,7 +244,8 @@ TEST(SeveralLoggers, ShareAVersionUnderOneNameAndAllGetEachValueAlsoFromSpawnedW
     EXPECT_EQ(disk.read("b/version_0/metrics.csv"), table);
     std::string events;
     for (const std::string& name : disk.list("lockstep_logs/version_0")) {
-      if (name.starts_with("events.out.tfevents.")) events += disk.read("lockstep_logs/version_0/" + name);
+      if (name.starts_with("events.out.tfevents."))
+        events += disk.read("lockstep_logs/version_0/" + name);
     }
     EXPECT_THAT(events, Says("train_loss", "test_loss"));
   }
@@ -257,7 +258,9 @@ TEST(ThroughputMonitor, CountsAllRanksAndNeitherTheFirstStepNorValidation) {
       current_host().sleep_for(model.job().global_step() == 0 ? 10s : 250ms);
       return model.loss(batch);
     };
-    model.validate = [](const Batch& /*batch*/, int64_t /*index*/) { current_host().sleep_for(7s); };
+    model.validate = [](const Batch& /*batch*/, int64_t /*index*/) {
+      current_host().sleep_for(7s);
+    };
     const auto monitor = std::make_shared<ThroughputMonitor>(ThroughputMonitorOptions{
         .tokens_in = [](const Batch& batch) { return batch["inputs"].numel(); },
         .flops_per_step = 300,

@@ -13,7 +13,8 @@ namespace fs = std::filesystem;
 using lockstep::internal::open_saved;
 
 constexpr CheckpointOptions kSharded{.format = CheckpointFormat::kSharded};
-constexpr CheckpointOptions kShardedBehind{.format = CheckpointFormat::kSharded, .background = true};
+constexpr CheckpointOptions kShardedBehind{.format = CheckpointFormat::kSharded,
+                                           .background = true};
 constexpr CheckpointOptions kSingleBehind{.background = true};
 
 struct Deep : ToyModel {
@@ -48,7 +49,8 @@ void fit_deep(const Layout& layout, TrainerOptions options, const fs::path& resu
   options.precision = 64;
   options.max_epochs = 1;
   Trainer trainer(quiet(options));
-  const int shards = layout.strategy.name == "pipeline" ? 1 : layout.strategy.shard.value_or(layout.ranks);
+  const int shards =
+      layout.strategy.name == "pipeline" ? 1 : layout.strategy.shard.value_or(layout.ranks);
   trainer.fit(model, {random_loader(72, {.batch_size = 12 / shards}), {}, resume});
   if (!save.empty()) trainer.save_checkpoint(save);
 }
@@ -77,7 +79,9 @@ struct MeddledDisk final : FileSystem, ForwardingHost {
   std::vector<std::string> list(const Path& path) override { return disk.list(path); }
   void create_directories(const Path& path) override { changing(path).create_directories(path); }
   void write(const Path& path, std::string_view text) override { changing(path).write(path, text); }
-  void append(const Path& path, std::string_view text) override { changing(path).append(path, text); }
+  void append(const Path& path, std::string_view text) override {
+    changing(path).append(path, text);
+  }
   void sync(const Path& path) override { disk.sync(path); }
   void rename(const Path& from, const Path& to) override { changing(to).rename(from, to); }
   void remove(const Path& path) override { changing(path).remove(path); }
@@ -103,14 +107,11 @@ class Sharded : public Test {
 };
 
 TEST_F(Sharded, ResumesExactlyOnItsOwnLayoutAndCloselyOnEveryOther) {
-  const std::vector<Layout> layouts{{1, {.name = "single"}},
-                                    {2, {.name = "ddp"}},
-                                    {3, {.name = "ddp"}, true},
-                                    {2, {.name = "zero", .stage = 1}},
-                                    {4, {.name = "zero", .stage = 2}},
-                                    {3, {.name = "zero", .stage = 3}},
-                                    {3, {.name = "pipeline"}},
-{4, {.name = "mesh", .shard = 2, .pipeline = 2}}};
+  const std::vector<Layout> layouts{
+      {1, {.name = "single"}},           {2, {.name = "ddp"}},
+      {3, {.name = "ddp"}, true},        {2, {.name = "zero", .stage = 1}},
+      {4, {.name = "zero", .stage = 2}}, {3, {.name = "zero", .stage = 3}},
+      {3, {.name = "pipeline"}},         {4, {.name = "mesh", .shard = 2, .pipeline = 2}}};
   const RunOptions gpus{.gpus_per_node = 4};
   for (const Layout& from : layouts) {
     const Report whole = run_here(
@@ -138,7 +139,9 @@ TEST_F(Sharded, GivesEachStageOrOwnerWhatItsOptimizerHasSavedOfItsOwn) {
       }
       return {};
     }
-    void save(torch::serialize::OutputArchive& archive) const override { archive.write("sum", sum); }
+    void save(torch::serialize::OutputArchive& archive) const override {
+      archive.write("sum", sum);
+    }
     void load(torch::serialize::InputArchive& archive) override { archive.read("sum", sum); }
     at::Tensor sum = at::ones({});
   };
@@ -152,7 +155,11 @@ TEST_F(Sharded, GivesEachStageOrOwnerWhatItsOptimizerHasSavedOfItsOwn) {
         if (strategy.name == "ddp") return ZeroRedundancyOptimizer(own, model.job().communicator());
         return own;
       };
-      Trainer(quiet({.devices = 4, .strategy = strategy, .max_steps = 4, .callbacks = {saving({2})}, .checkpoint = kSharded}))
+      Trainer(quiet({.devices = 4,
+                     .strategy = strategy,
+                     .max_steps = 4,
+                     .callbacks = {saving({2})},
+                     .checkpoint = kSharded}))
           .fit(model, {.ckpt_path = resume});
     };
     const Report whole = run_here([&] { fit({}); });
@@ -164,8 +171,10 @@ TEST_F(Sharded, GivesEachStageOrOwnerWhatItsOptimizerHasSavedOfItsOwn) {
 
 TEST_F(Sharded, IsSavedAfterFitAndFromSpawnedWorkersToo) {
   const Report whole = run_here([] { fit_deep({}, {}); });
-  for (const Layout& layout :
-       {Layout(), {2, {.name = "ddp_spawn"}}, {3, {.name = "pipeline"}}, {3, {.name = "ddp"}, true}}) {
+  for (const Layout& layout : {Layout(),
+                               {2, {.name = "ddp_spawn"}},
+                               {3, {.name = "pipeline"}},
+                               {3, {.name = "ddp"}, true}}) {
     SCOPED_TRACE(layout.strategy.name);
     ASSERT_THAT(run_here([&] {
                   fit_deep(layout, {.max_steps = 2, .checkpoint = kShardedBehind}, {}, "a.ckpt/");
@@ -185,8 +194,9 @@ TEST_F(Sharded, KeepsAWholeCheckpointWhicheverRankIsKilledAtWhicheverChange) {
   };
   const Report whole = old_one(kSharded);
   std::set<int64_t> steps_found;
-  for (const auto& [before, options] :
-       {std::pair{kSharded, kShardedBehind}, {CheckpointOptions(), kSharded}, {kSharded, kSingleBehind}}) {
+  for (const auto& [before, options] : {std::pair{kSharded, kShardedBehind},
+                                        {CheckpointOptions(), kSharded},
+                                        {kSharded, kSingleBehind}}) {
     for (int changes = 0, killed = 1; killed > 0; ++changes) {
       killed = 0;
       for (const int victim : {0, 1}) {
@@ -200,7 +210,8 @@ TEST_F(Sharded, KeepsAWholeCheckpointWhicheverRankIsKilledAtWhicheverChange) {
           const auto arm = callback({.on_train_start = [&](Job& job) {
             if (job.global_rank() == victim) left = changes;
           }});
-          fit_deep(layout, {.max_steps = 3, .callbacks = {arm, saving({2})}, .checkpoint = options});
+          fit_deep(layout,
+                   {.max_steps = 3, .callbacks = {arm, saving({2})}, .checkpoint = options});
         };
         const Report report = run_here(program, {.mode = RunMode::kSim, .seed = uint64_t(changes)});
         ASSERT_THAT(report, AnyOf(Completed(), EndedIn(Outcome::kCrashed, Says("SIGKILL"))));
@@ -216,7 +227,8 @@ TEST_F(Sharded, KeepsAWholeCheckpointWhicheverRankIsKilledAtWhicheverChange) {
 }
 
 TEST_F(Sharded, CountsAsLastWhileItMakesWayForAnother) {
-  run_here([] { fit_deep({}, {.callbacks = {saving({4}, "run/last.ckpt")}, .checkpoint = kSharded}); });
+  run_here(
+      [] { fit_deep({}, {.callbacks = {saving({4}, "run/last.ckpt")}, .checkpoint = kSharded}); });
   disk.rename("run/last.ckpt", "run/last.ckpt.previous");
   write_atomically(disk, "run/epoch=0-step=5.ckpt.unfinished/shard-00001.receipt", "");
   const Report resumed =
@@ -352,12 +364,13 @@ TEST_P(Background, TrainingGoesOnWhileTheDiskIsSlowAndFitWaitsForIt) {
         const MeddledDisk slow([](const fs::path& path) {
           if (path.extension() == ".partial") current_host().sleep_for(1s);
         });
-        const auto watch = callback({.on_train_batch_end =
-                                         [&](Job&) {
-                                           EXPECT_LT(current_host().now(), 1s);
-                                           EXPECT_FALSE(disk.exists("run/last.ckpt"));
-                                         },
-                                     .on_train_end = [&](Job&) { EXPECT_EQ(step_of("run/last.ckpt"), 4); }});
+        const auto watch =
+            callback({.on_train_batch_end =
+                          [&](Job&) {
+                            EXPECT_LT(current_host().now(), 1s);
+                            EXPECT_FALSE(disk.exists("run/last.ckpt"));
+                          },
+                      .on_train_end = [&](Job&) { EXPECT_EQ(step_of("run/last.ckpt"), 4); }});
         fit_deep({}, {.callbacks = {every(4), watch}, .checkpoint = GetParam()});
       },
       {.mode = RunMode::kSim});
@@ -375,13 +388,15 @@ TEST_P(Background, AnErrorOfTheWriterReachesFitOnEveryRankAndTheOlderCheckpointS
     const Report report = run_here([&] {
       bool is_victim = false;
       const MeddledDisk full([&](const fs::path& path) {
-        const bool of_step = path.string().find(fmt::format("step={}", failing)) != std::string::npos;
+        const bool of_step =
+            path.string().find(fmt::format("step={}", failing)) != std::string::npos;
         if (of_step && path.extension() == ".partial" && std::exchange(is_victim, false)) {
           throw IoError("No space left on device.");
         }
       });
-      const auto arm = callback(
-          {.on_train_start = [&](Job& job) { is_victim = job.global_rank() == (sharded ? 1 : 0); }});
+      const auto arm = callback({.on_train_start = [&](Job& job) {
+        is_victim = job.global_rank() == (sharded ? 1 : 0);
+      }});
       const auto saver = std::static_pointer_cast<ModelCheckpoint>(every(2));
       EXPECT_THAT([&] { fit_deep({}, {.callbacks = {arm, saver}, .checkpoint = GetParam()}); },
                   Refuses<IoError>("No space left"));
@@ -400,7 +415,8 @@ TEST_P(Background, PreemptionAndKillsOnThreadsAndOnProcessesResumeExactly) {
     for (const Action& action : {actions::signal(SIGTERM), actions::kill_during_checkpoint()}) {
       const Events events({{.step = 3, .ranks = {0}, .action = action}});
       const Report report = run({.mode = mode, .restarts = 1}, [&] {
-        fit_deep({2}, {.callbacks = {every(1), events.callback()}, .checkpoint = GetParam()}, "last");
+        fit_deep({2}, {.callbacks = {every(1), events.callback()}, .checkpoint = GetParam()},
+                 "last");
       });
       ASSERT_THAT(report, Completed());
       EXPECT_EQ(report.restarts, 1);

@@ -79,7 +79,8 @@ TEST_F(Weights, ComeFromLibTorchsOwnFiles) {
   load_weights(*saved, from_python("state_dict.pt"));
   torch::save(saved, at("module.pt").string());
   c10::Dict<std::string, at::Tensor> typed;
-  for (const auto& each : lockstep::internal::whole_tensors(*saved)) typed.insert(each.name, each.values);
+  for (const auto& each : lockstep::internal::whole_tensors(*saved))
+    typed.insert(each.name, each.values);
   const std::vector<char> pickle = torch::pickle_save(typed);
   for (const fs::path& path : {at("module.pt"), put("typed.pt", {pickle.data(), pickle.size()})}) {
     Tied model;
@@ -140,7 +141,8 @@ TEST_F(Weights, ThatDoNotFitAreListedBeforeAnyChangeOrSkippedOnRequest) {
 TEST_F(Weights, UnderAnotherPrefixGetAHint) {
   Tied model;
   const fs::path path = from_python("lightning.ckpt");
-  EXPECT_THAT([&] { load_weights(model, path); }, Refuses<CheckpointError>("begin with \"model.\""));
+  EXPECT_THAT([&] { load_weights(model, path); },
+              Refuses<CheckpointError>("begin with \"model.\""));
   EXPECT_THAT([&] { load_weights(model, path, {.strict = false, .prefix = "net."}); },
               Refuses<CheckpointError>("prefix \"net.\"", "model.0.weight"));
 }
@@ -160,7 +162,9 @@ TEST_F(Weights, ReachAModuleOnItsGpu) {
 }
 
 TEST_F(Weights, InABadFileAreRefusedWithTheCause) {
-  const auto entry = [](const std::string& rest) { return R"({"w":{"dtype":"F32",)" + rest + "}}"; };
+  const auto entry = [](const std::string& rest) {
+    return R"({"w":{"dtype":"F32",)" + rest + "}}";
+  };
   const std::string sound = entry(R"("shape":[2],"data_offsets":[0,8])");
   put("two/a.safetensors", safetensors(sound, 8));
   put("two/b.safetensors", safetensors(sound, 8));
@@ -176,8 +180,10 @@ TEST_F(Weights, InABadFileAreRefusedWithTheCause) {
            safetensors(entry(R"("shape":[274877906944],"data_offsets":[0,1099511627776])"), 8)),
        "truncated"},
       {put("3.safetensors", safetensors(entry(R"("shape":[3],"data_offsets":[0,8])"), 8)), "shape"},
-      {put("4.safetensors", safetensors(entry(R"("shape":[-2],"data_offsets":[0,8])"), 8)), "lacks"},
-      {put("5.safetensors", safetensors(entry(R"("shape":[2],"data_offsets":[4,12])"), 12)), "begin"},
+      {put("4.safetensors", safetensors(entry(R"("shape":[-2],"data_offsets":[0,8])"), 8)),
+       "lacks"},
+      {put("5.safetensors", safetensors(entry(R"("shape":[2],"data_offsets":[4,12])"), 12)),
+       "begin"},
       {put("6.safetensors", safetensors(sound, 7)), "truncated"},
       {put("7.safetensors", safetensors(sound, 9)), "damaged"},
       {put("8.safetensors", safetensors(std::string(100000, '['), 0)), "not a JSON object"},

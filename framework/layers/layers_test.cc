@@ -59,7 +59,8 @@ struct Noisy : nn::Module {
 };
 
 TEST(Recomputation, ChangesNoGradientBufferOrRandomNumber) {
-  for (const std::optional<at::ScalarType> narrow : {std::optional<at::ScalarType>(), {at::kBFloat16}}) {
+  for (const std::optional<at::ScalarType> narrow :
+       {std::optional<at::ScalarType>(), {at::kBFloat16}}) {
     const auto pass = [&](Recompute how) {
       torch::manual_seed(0);
       Unit<Noisy> unit;
@@ -95,7 +96,8 @@ TEST(Recomputation, RefusesAGradientThatItWouldLose) {
   recompute(*unit, Recompute::kFull);
   const at::Tensor x = torch::ones({2}).requires_grad_();
   unit(x).sum().backward();
-  EXPECT_THAT([&] { (unit(x) + unit->kept).sum().backward(); }, Refuses<std::exception>("did not return"));
+  EXPECT_THAT([&] { (unit(x) + unit->kept).sum().backward(); },
+              Refuses<std::exception>("did not return"));
   unit->hidden = x * 3;
   EXPECT_THAT([&] { unit(x); }, Refuses("neither a parameter nor among its arguments"));
 }
@@ -164,7 +166,8 @@ TEST(WarmUp, RisesLinearlyAndThenHandsOverToAnySchedule) {
   const auto sgd = std::make_shared<torch::optim::SGD>(std::vector{torch::ones({1})}, 8);
   WarmUp schedule = make(sgd);
   std::vector<double> rates;
-  for (int i = 0; i < 6; ++i, schedule.step()) rates.push_back(sgd->param_groups()[0].options().get_lr());
+  for (int i = 0; i < 6; ++i, schedule.step())
+    rates.push_back(sgd->param_groups()[0].options().get_lr());
   EXPECT_THAT(rates, ElementsAre(2, 4, 6, 8, 4, 2));
 
   const auto other = std::make_shared<torch::optim::SGD>(std::vector{torch::ones({1})}, 8);

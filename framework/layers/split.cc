@@ -154,7 +154,8 @@ at::Tensor split_cross_entropy(const at::Tensor& logits, const at::Tensor& targe
       "A target lies outside the vocabulary.");
   const at::Tensor shifted = labels - widths.narrow(0, 0, ranks.rank()).sum();
   const at::Tensor own = shifted.clamp(0, scores.size(1) - 1);
-  // One sum gives all ranks a row with each one's normalizer, and a last row with the targets' scores.
+  // One sum gives all ranks a row with each one's normalizer, and a last row with the targets'
+  // scores.
   std::vector<at::Tensor> rows(ranks.world_size() + 1, at::zeros(labels.sizes(), scores.options()));
   rows[ranks.rank()] = scores.logsumexp(1);
   rows.back() = scores.gather(1, own.unsqueeze(1)).squeeze(1).masked_fill(own.ne(shifted), 0);

@@ -2,8 +2,8 @@
 // torch::nn's Linear and Embedding. They come in pairs, columns first:
 //
 //   lockstep::SplitLinear up(torch::nn::LinearOptions(512, 2048));
-//   lockstep::SplitLinear down(torch::nn::LinearOptions(2048, 512), lockstep::SplitOptions{.rows = true});
-//   down(torch::relu(up(x)));   // Between the two, a rank has only its own features.
+//   lockstep::SplitLinear down(torch::nn::LinearOptions(2048, 512), lockstep::SplitOptions{.rows =
+//   true}); down(torch::relu(up(x)));   // Between the two, a rank has only its own features.
 #pragma once
 
 #include <torch/nn/modules/embedding.h>
@@ -25,6 +25,8 @@ struct SplitOptions {
 class SplitLinearImpl : public torch::nn::LinearImpl, public internal::SplitLayer {
  public:
   explicit SplitLinearImpl(const torch::nn::LinearOptions& given, SplitOptions split = {});
+  SplitLinearImpl(int64_t in, int64_t out, SplitOptions split = {})
+      : SplitLinearImpl(torch::nn::LinearOptions(in, out), split) {}
 
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): modules have no virtual one.
   at::Tensor forward(const at::Tensor& input);
@@ -54,7 +56,8 @@ class SplitEmbeddingImpl : public torch::nn::EmbeddingImpl, public internal::Spl
 TORCH_MODULE(SplitEmbedding);
 
 /// The mean cross entropy of `logits` that come from a SplitLinear's columns, without gathering
-/// them. They have one more dimension than `targets`, at the end. If all targets are ignored it is 0.
+/// them. They have one more dimension than `targets`, at the end. If all targets are ignored it is
+/// 0.
 at::Tensor split_cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
                                int64_t ignore_index = -100);
 

@@ -1,5 +1,5 @@
-// Marks a module as a unit: a piece that a strategy may gather, recompute or put on a pipeline stage
-// by itself. LibTorch modules have no hooks, so the mark takes the place of TORCH_MODULE:
+// Marks a module as a unit: a piece that a strategy may gather, recompute or put on a pipeline
+// stage by itself. LibTorch modules have no hooks, so the mark takes the place of TORCH_MODULE:
 //
 //   using Block = lockstep::Unit<BlockImpl>;                 // In place of TORCH_MODULE(Block).
 //   lockstep::Unit<torch::nn::Embedding> embedding{50'000, 512};

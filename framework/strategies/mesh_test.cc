@@ -55,7 +55,8 @@ Report fit(StrategyOptions strategy, int devices, const std::function<void(Model
     seed_everything(0);
     Model model;
     if (arrange) arrange(model);
-    Trainer(quiet({.strategy = strategy, .precision = 64, .max_epochs = 1, .gradient_clip_val = 0.5}))
+    Trainer(
+        quiet({.strategy = strategy, .precision = 64, .max_epochs = 1, .gradient_clip_val = 0.5}))
         .fit(model, random_loader(30, {.batch_size = 10 / shards}));
   });
 }
@@ -73,21 +74,25 @@ TEST(Mesh, TrainsAndLogsNestedUnitsWithStructsAndCodeBetweenThem) {
     recompute(model, Recompute::kSelective);
     recompute(*model.mixers[1]->inner, Recompute::kFull);
   };
-  for (const auto& [strategy, devices] : {std::pair(stages(4), 4), {stages(2), 4}, {stages(1), 2}}) {
-    for (const Report& report : {fit<Irregular>(strategy, devices),
-                                 fit<Irregular>(strategy, devices, recomputed)}) {
+  for (const auto& [strategy, devices] :
+       {std::pair(stages(4), 4), {stages(2), 4}, {stages(1), 2}}) {
+    for (const Report& report :
+         {fit<Irregular>(strategy, devices), fit<Irregular>(strategy, devices, recomputed)}) {
       expect_same(report, alone);
       for (const char* key : {"error_epoch", "seen"})
         EXPECT_NEAR(report.metrics.at(key), alone.metrics.at(key), 1e-9) << key;
     }
   }
-  EXPECT_NEAR(fit<Irregular>(stages(4), 4).metrics.at("error_step"), alone.metrics.at("error_step"), 1e-10);
+  EXPECT_NEAR(fit<Irregular>(stages(4), 4).metrics.at("error_step"), alone.metrics.at("error_step"),
+              1e-10);
 }
 
 struct Chain : Scripted {
   Chain() : Scripted(Sequential(nn::Linear(32, 32), nn::Linear(32, 32))) {
     for (int i = 0; i < 2; ++i) list->push_back(units.emplace_back(32, 32));
-    train = [this](const Batch& batch, int64_t) { return step(net().forward(batch["inputs"])).mean(); };
+    train = [this](const Batch& batch, int64_t) {
+      return step(net().forward(batch["inputs"])).mean();
+    };
   }
   nn::ModuleList list = register_module("list", nn::ModuleList());
   std::vector<Unit<nn::Linear>> units;
@@ -100,20 +105,25 @@ TEST(Pipeline, RefusesByNameWhatWouldNotReachAStage) {
       model.step = [&](const at::Tensor& x) { return step(model, x); };
     });
   };
-  const auto says = [](const auto&... words) { return EndedIn(Outcome::kMisconfigured, Says(words...)); };
+  const auto says = [](const auto&... words) {
+    return EndedIn(Outcome::kMisconfigured, Says(words...));
+  };
   EXPECT_THAT(refusal([](Chain& m, auto x) { return m.units[1](m.units[0](x)) + x; }), Completed());
   EXPECT_THAT(refusal([](Chain& m, auto x) { return m.units[1](m.units[0](x.tanh())) + (x > 0); }),
               says("The loss", "net.1", "earlier pipeline stage"));
-  EXPECT_THAT(refusal([](Chain& m, at::Tensor x) { return m.units[0](x * x.sum().item<double>()); }),
-              says("reads a number", "net.1"));
+  EXPECT_THAT(
+      refusal([](Chain& m, at::Tensor x) { return m.units[0](x * x.sum().item<double>()); }),
+      says("reads a number", "net.1"));
   EXPECT_THAT(refusal([](Chain& m, auto x) { return m.net().forward(m.units[0](x)); }),
               says("calls net.0", "after list.0"));
-  EXPECT_THAT(refusal([](Chain&, auto x) { return x; }), says("without calling a unit of pipeline stage 1"));
+  EXPECT_THAT(refusal([](Chain&, auto x) { return x; }),
+              says("without calling a unit of pipeline stage 1"));
   EXPECT_THAT(refusal([](Chain& m, auto x) { return m.units[0](x).mm(m.net().parameters()[0]); }),
               says("uses net.0.weight outside its unit's forward pass"));
   EXPECT_THAT(fit<Chain>(stages(2), 2, [](Chain& model) { model.automatic_optimization = false; }),
               says("automatic optimization"));
-  EXPECT_THAT(fit<Chain>(stages(2), 2, [](Chain& model) { model.register_module("norm", nn::BatchNorm1d(3)); }),
+  EXPECT_THAT(fit<Chain>(stages(2), 2,
+                         [](Chain& model) { model.register_module("norm", nn::BatchNorm1d(3)); }),
               says("norm keeps running statistics"));
 }
 
@@ -130,7 +140,9 @@ TEST(Pipeline, StagesDrawTheSameNoiseAndLeaveAnUnusedParameterAlone) {
     };
   });
   ASSERT_THAT(report, Completed());
-  EXPECT_THAT(report.weights[0], Pair("idle", Truly([](auto& idle) { return idle.eq(1).all().template item<bool>(); })));
+  EXPECT_THAT(
+      report.weights[0],
+      Pair("idle", Truly([](auto& idle) { return idle.eq(1).all().template item<bool>(); })));
 }
 
 TEST(Mesh, JoinsUnevenInputsAndCountsTokensAsOneProcessDoes) {
@@ -153,10 +165,13 @@ TEST(Mesh, JoinsUnevenInputsAndCountsTokensAsOneProcessDoes) {
           if (left.empty()) return std::nullopt;
           const auto [begin, end] = left.front();
           left.pop_front();
-          return random_data({.samples = 8}).map([&](auto& all) { return all.slice(0, begin, end); });
+          return random_data({.samples = 8}).map([&](auto& all) {
+            return all.slice(0, begin, end);
+          });
         };
       };
-      Trainer(quiet({.strategy = strategy, .precision = 64, .max_epochs = 1})).fit(model, DataLoader(stream));
+      Trainer(quiet({.strategy = strategy, .precision = 64, .max_epochs = 1}))
+          .fit(model, DataLoader(stream));
     });
   };
   const Report alone = train({.name = "single"}, 1);
@@ -164,7 +179,8 @@ TEST(Mesh, JoinsUnevenInputsAndCountsTokensAsOneProcessDoes) {
   for (const int stage : {1, 2, 3}) {
     SCOPED_TRACE(stage);
     expect_same(train({.name = "mesh", .stage = stage}, 2), alone);
-    expect_same(train({.name = "mesh", .stage = stage, .microbatches = 3, .pipeline = 2}, 4), alone);
+    expect_same(train({.name = "mesh", .stage = stage, .microbatches = 3, .pipeline = 2}, 4),
+                alone);
   }
 }
 
@@ -177,7 +193,8 @@ struct Heads : Scripted {
   }
   SplitLinear up = register_module("up", SplitLinear(nn::LinearOptions(32, 7)));
   at::Tensor scale = register_parameter("scale", torch::ones({1}));
-  SplitLinear down = register_module("down", SplitLinear(nn::LinearOptions(7, 2), SplitOptions{.rows = true}));
+  SplitLinear down =
+      register_module("down", SplitLinear(nn::LinearOptions(7, 2), SplitOptions{.rows = true}));
   bool shares = true;
 };
 
@@ -188,7 +205,8 @@ TEST(SplitLayers, TakeBiasesAndUnevenFeaturesAndTheChecksNoticeAPartialGradient)
   expect_same(fit<Heads>(three, 6), alone);
   EXPECT_THAT(fit<Heads>(three, 3, [](Heads& model) { model.shares = false; }),
               EndedIn(Outcome::kDiverged, HasSubstr("scale differs")));
-  EXPECT_THAT(fit<Chain>(three, 3), EndedIn(Outcome::kMisconfigured, Says("3 tensor ranks", "0 layers")));
+  EXPECT_THAT(fit<Chain>(three, 3),
+              EndedIn(Outcome::kMisconfigured, Says("3 tensor ranks", "0 layers")));
 }
 
 TEST(Mesh, GivesRanksThatWereNotSeededOneModel) {

@@ -94,7 +94,8 @@ void Strategy::backward(const at::Tensor& loss, const BackwardOptions& options, 
 
 Loss Strategy::interleaved_step(const Batch& batch, int64_t index, const Interleaving& loop) {
   Loss loss = internal::take_loss(*module_, training_step(batch, index));
-  backward(loss.mean.defined() ? loop.weigh(loss, 1) : loss.mean, {.reduce = loop.reduce}, loop.site);
+  backward(loss.mean.defined() ? loop.weigh(loss, 1) : loss.mean, {.reduce = loop.reduce},
+           loop.site);
   return loss;
 }
 

@@ -29,7 +29,9 @@ class StandIn : public Module, public internal::StandsFor {
     original = std::move(module);
   }
 
-  at::Tensor training_step(const Batch& batch, int64_t /*index*/) override { return (*step)(batch); }
+  at::Tensor training_step(const Batch& batch, int64_t /*index*/) override {
+    return (*step)(batch);
+  }
 
   const std::function<at::Tensor(const Batch&)>* step = nullptr;
 };
@@ -57,7 +59,8 @@ struct Fabric::Parts {
     return setup.strategy();
   }
   Strategy& wrapped(std::string_view method) const {
-    if (!placed(method).wrapped()) misconfigured("{} needs optimizers. Call setup with them.", method);
+    if (!placed(method).wrapped())
+      misconfigured("{} needs optimizers. Call setup with them.", method);
     return setup.strategy();
   }
 
@@ -102,8 +105,9 @@ struct Fabric::Parts {
 Fabric::Fabric(FabricOptions options) : parts_(std::make_unique<Parts>(std::move(options))) {
   const StrategyKind& kind = parts_->setup.plan().strategy;
   if (kind.launching == Launching::kSpawn || kind.needs().several_gpus) {
-    misconfigured("strategy={} needs the Trainer. A Fabric has one process for each device: use ddp.",
-                  kind.name);
+    misconfigured(
+        "strategy={} needs the Trainer. A Fabric has one process for each device: use ddp.",
+        kind.name);
   }
   if (parts_->setup.strategy().options().join_uneven_inputs) {
     misconfigured("join_uneven_inputs needs the Trainer, which knows when the data has run out.");
@@ -259,7 +263,8 @@ State Fabric::load(const std::filesystem::path& path) {
   const auto& rates = parts_->optimizers.schedulers();
   const State contents = internal::load_checkpoint(
       {parts_->placed("load"), *parts_->module, parts_->optimizers.optimizers()}, path);
-  if (!parts_->setup.strategy().wrapped()) return contents.contains("extras") ? contents.get<State>("extras") : State();
+  if (!parts_->setup.strategy().wrapped())
+    return contents.contains("extras") ? contents.get<State>("extras") : State();
   const std::vector<State> schedulers = contents.get_list<State>("lr_schedulers");
   if (schedulers.size() != rates.size()) {
     throw CheckpointError(fmt::format("{} holds {} schedulers, but {} have been set up.",

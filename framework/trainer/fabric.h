@@ -59,7 +59,8 @@ class Fabric {
 
   /// Moves the batch to the device, runs `step` on it under autocast, and differentiates the loss
   /// that it returns. A pipeline runs it once for each microbatch. Returns the batch's loss.
-  at::Tensor forward_backward(const Batch& batch, const std::function<at::Tensor(const Batch&)>& step,
+  at::Tensor forward_backward(const Batch& batch,
+                              const std::function<at::Tensor(const Batch&)>& step,
                               const FabricBackward& options = {},
                               CallSite site = std::source_location::current());
   /// In place of loss.backward(), where there is no pipeline.

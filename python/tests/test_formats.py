@@ -41,7 +41,10 @@ def test_pytorch_reads_both_kinds_of_checkpoint_alike(written):
     reader = dcp.HuggingFaceStorageReader(str(written / "sharded.ckpt"))
     described = reader.read_metadata().state_dict_metadata
     assert any(len(each.chunks) > 1 for each in described.values())
-    found = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in described.items()}
+    found = {
+        name: torch.empty(each.size, dtype=each.properties.dtype)
+        for name, each in described.items()
+    }
     dcp.load(found, storage_reader=reader)
     torch.testing.assert_close(found, expected)
     assert torch.load(written / "sharded.ckpt" / "index.pt")["global_step"] == 5
@@ -76,7 +79,9 @@ def test_a_llama_goes_from_transformers_and_back(tmp_path, tied):
     model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(tmp_path / "folder", max_shard_size="5KB")
     assert (tmp_path / "folder" / "model.safetensors.index.json").exists()
-    torch.save({"state_dict": torch.nn.ModuleDict({"net": model}).state_dict()}, tmp_path / "a.ckpt")
+    torch.save(
+        {"state_dict": torch.nn.ModuleDict({"net": model}).state_dict()}, tmp_path / "a.ckpt"
+    )
 
     lockstep("export", tmp_path / "folder", tmp_path / "1")
     options = ["--prefix", "net.", "--max-shard-size", "4KB", "--dtype", "float64"]
@@ -148,7 +153,9 @@ def test_inspect_says_what_a_checkpoint_holds_and_which_shards_are_bad(written, 
 
 
 def test_a_claim_of_a_terabyte_is_refused_within_four_gibibytes(tmp_path):
-    entry = json.dumps({"w": {"dtype": "U8", "shape": [2**40], "data_offsets": [0, 2**40]}}).encode()
+    entry = json.dumps(
+        {"w": {"dtype": "U8", "shape": [2**40], "data_offsets": [0, 2**40]}}
+    ).encode()
     (tmp_path / "header.safetensors").write_bytes((2**40).to_bytes(8, "little") + b"{}")
     (tmp_path / "tensor.safetensors").write_bytes(len(entry).to_bytes(8, "little") + entry)
     torch.save({"w": torch.zeros(1).expand(2**38)}, tmp_path / "expanded.pt")

@@ -52,8 +52,8 @@ void check_tokens(const Document& document, const std::string& path, const Json&
       const auto id = value.get<double>();
       if (id == std::floor(id) && id >= 0 && id < static_cast<double>(vocabulary)) continue;
       if (may_be_ignored && id == kIgnoredTarget) continue;
-      document.refuse(path, fmt::format("{}[{}] has {}, but a token must be from 0 to {}{}.", path, i,
-                                        id, vocabulary - 1, may_be_ignored ? ", or -100" : ""));
+      document.refuse(path, fmt::format("{}[{}] has {}, but a token must be from 0 to {}{}.", path,
+                                        i, id, vocabulary - 1, may_be_ignored ? ", or -100" : ""));
     }
   }
 }
@@ -139,7 +139,8 @@ ScenarioData::ScenarioData(const Document& document, const DataShape& shape)
       const at::Tensor targets = matrix(split["targets"], shape.classes ? 1 : shape.outputs);
       all = {{"inputs", matrix(split["inputs"], shape.inputs)},
              {"targets", shape.classes ? targets.squeeze(1).to(at::kLong) : targets}};
-      if (shape.vocabulary > 0) all = all.map([](const at::Tensor& ids) { return ids.to(at::kLong); });
+      if (shape.vocabulary > 0)
+        all = all.map([](const at::Tensor& ids) { return ids.to(at::kLong); });
     } else {
       all = generate(split.value("samples", kUsualSamples), Digest().add(seed_).add(name).value());
     }

@@ -1,11 +1,11 @@
 #include "lockstep/scenarios/internal/document.h"
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
 #include <cmath>
+#include <cstring>
+#include <fstream>
 #include <numeric>
 #include <set>
 

@@ -48,7 +48,9 @@ void add_layer(Sequential& net, const Json& layer) {
 
 Recompute recompute_of(const Json& model) {
   const std::string word = model.value("recompute", "none");
-  return word == "full" ? Recompute::kFull : word == "selective" ? Recompute::kSelective : Recompute::kNone;
+  return word == "full"        ? Recompute::kFull
+         : word == "selective" ? Recompute::kSelective
+                               : Recompute::kNone;
 }
 
 /// What all of a scenario's own models do with their loss.
@@ -158,7 +160,8 @@ class TransformerModel final : public ScenarioModel {
 
  private:
   at::Tensor logged_loss(const std::string& prefix, const Batch& batch) override {
-    at::Tensor loss = split_cross_entropy(logits_(batch["inputs"]), batch["targets"], kIgnoredTarget);
+    at::Tensor loss =
+        split_cross_entropy(logits_(batch["inputs"]), batch["targets"], kIgnoredTarget);
     const auto tokens = batch["tokens"].sum().item<int64_t>();
     count_tokens(tokens);
     if (tokens > 0)
@@ -179,11 +182,14 @@ ModelFacts check_transformer(const Document& document, const Json& model) {
     document.refuse("model.loss", "a transformer's loss is cross_entropy.");
   }
   if (model.contains("weights") && !model["weights"].is_string()) {
-    document.refuse("model.weights", "a transformer's weights must be the path of a file or folder.");
+    document.refuse("model.weights",
+                    "a transformer's weights must be the path of a file or folder.");
   }
   const TransformerShape shape = read_transformer(document);
   const int64_t length = sequence_of(document);
-  return {{.inputs = length, .outputs = length, .vocabulary = shape.vocabulary}, shape.parameters(), shape};
+  return {{.inputs = length, .outputs = length, .vocabulary = shape.vocabulary},
+          shape.parameters(),
+          shape};
 }
 
 ModelFacts check_registered(const Document& document, const Json& model) {
@@ -255,7 +261,8 @@ ModelFacts check_model(const Document& document) {
 }
 
 void check_weights_file(const Document& document, const ModelFacts& facts) {
-  if (!section(section(document.root, "model"), "weights").is_string() || facts.parameters == 0) return;
+  if (!section(section(document.root, "model"), "weights").is_string() || facts.parameters == 0)
+    return;
   try {
     without_storage([&] { make_model(document, facts, /*in_double=*/false); });
   } catch (const Error& error) {

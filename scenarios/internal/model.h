@@ -31,6 +31,7 @@ int64_t copies_of_model(const ModelFacts& facts, const Trainer& trainer);
 
 /// Draws its initial weights from the default generator. With `in_double`, given ones keep all
 /// their digits.
-std::shared_ptr<Module> make_model(const Document& document, const ModelFacts& facts, bool in_double);
+std::shared_ptr<Module> make_model(const Document& document, const ModelFacts& facts,
+                                   bool in_double);
 
 }  // namespace lockstep::test::internal

@@ -101,8 +101,10 @@ Json trainer() {
       {"stage", integer(1, 3), "Of zero, or of a mesh's shards."},
       {"balance", list(integer(-kMaxFeatures, kMaxFeatures)), "The layers of each pipeline stage."},
       {"microbatches", integer(), "Of the pipeline."},
-      {"replicate", integer(-kMaxFeatures, kMaxFeatures), "Of a mesh: copies that divide the data."},
-      {"shard", integer(-kMaxFeatures, kMaxFeatures), "Of a mesh: ranks that divide the data and the model. By default the rest."},
+      {"replicate", integer(-kMaxFeatures, kMaxFeatures),
+       "Of a mesh: copies that divide the data."},
+      {"shard", integer(-kMaxFeatures, kMaxFeatures),
+       "Of a mesh: ranks that divide the data and the model. By default the rest."},
       {"tensor", integer(-kMaxFeatures, kMaxFeatures), "Of a mesh: ranks that divide each layer."},
       {"pipeline", integer(-kMaxFeatures, kMaxFeatures), "Of a mesh: its stages."},
   });
@@ -259,7 +261,8 @@ Json model() {
        list(keyword({"accuracy", "precision", "recall", "f1", "auroc", "average_precision", "mae",
                      "r2", "pearson", "spearman"})),
        "Logged as val_accuracy, test_accuracy and so on."},
-      {"weights", either({map_of(list(number())), text()}), "Initial values, flat, under names such as 0.weight. Or a file or folder."},
+      {"weights", either({map_of(list(number())), text()}),
+       "Initial values, flat, under names such as 0.weight. Or a file or folder."},
   });
 }
 

@@ -54,9 +54,9 @@ struct Attention : nn::Module {
     const Tensor k = rotation.of(heads(k_proj(x)));
     const Tensor v = heads(v_proj(x));
     const double dropout = is_training() ? shape.attention_dropout : 0;
-    const Tensor mixed = shape.plain_attention
-                             ? plainly(q, k, v, dropout)
-                             : at::scaled_dot_product_attention(q, k, v, {}, dropout, true, {}, true);
+    const Tensor mixed = shape.plain_attention ? plainly(q, k, v, dropout)
+                                               : at::scaled_dot_product_attention(
+                                                     q, k, v, {}, dropout, true, {}, true);
     return o_proj(mixed.transpose(1, 2).flatten(2));
   }
 
@@ -71,8 +71,8 @@ struct Attention : nn::Module {
   }
 
   SplitLinear columns(const char* name, int64_t heads) {
-    return register_module(
-        name, linear(shape.width, heads * shape.head_width, shape.attention_bias, {.heads = heads}));
+    return register_module(name, linear(shape.width, heads * shape.head_width, shape.attention_bias,
+                                        {.heads = heads}));
   }
 
   TransformerShape shape;
@@ -80,7 +80,7 @@ struct Attention : nn::Module {
   SplitLinear k_proj = columns("k_proj", shape.kv_heads);
   SplitLinear v_proj = columns("v_proj", shape.kv_heads);
   SplitLinear o_proj =
-      register_module("o_proj", linear(shape.heads * shape.head_width, shape.width,
+      register_module("o_proj", linear(shape.heads* shape.head_width, shape.width,
                                        shape.attention_bias, {.rows = true, .heads = shape.heads}));
 };
 
@@ -109,7 +109,8 @@ struct Block : nn::Module {
       : attention(register_module("self_attn", std::make_shared<Attention>(shape))),
         feed_forward(register_module("mlp", std::make_shared<FeedForward>(shape))),
         first_norm(register_module("input_layernorm", std::make_shared<RmsNorm>(shape))),
-        second_norm(register_module("post_attention_layernorm", std::make_shared<RmsNorm>(shape))) {}
+        second_norm(register_module("post_attention_layernorm", std::make_shared<RmsNorm>(shape))) {
+  }
 
   Tensor forward(const Tensor& input, const Rotation& rotation) {
     const Tensor x = input + attention->forward(first_norm->forward(input), rotation);
@@ -126,9 +127,8 @@ struct Decoder : nn::Module {
   Decoder(const TransformerShape& shape, Recompute how)
       : frequencies(at::tensor(rotary_frequencies(shape), at::kDouble)),
         embedding(register_module(
-            "embed_tokens",
-            Unit<SplitEmbedding>(
-                nn::EmbeddingOptions(shape.vocabulary, shape.width).padding_idx(shape.padding_token)))) {
+            "embed_tokens", Unit<SplitEmbedding>(nn::EmbeddingOptions(shape.vocabulary, shape.width)
+                                                     .padding_idx(shape.padding_token)))) {
     const nn::ModuleList list = register_module("layers", nn::ModuleList());
     for (int64_t i = 0; i < shape.layers; ++i) list.ptr()->push_back(blocks.emplace_back(shape));
     norm = register_module("norm", Unit<RmsNorm>(shape));

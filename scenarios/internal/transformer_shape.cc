@@ -33,8 +33,8 @@ class LlamaConfig {
   TransformerShape shape() const {
     for (const auto& [key, usual] : {std::pair("model_type", "llama"), {"hidden_act", "silu"}}) {
       if (!has(root_, key) || root_[key] == usual) continue;
-      refuse(fmt::format("{} is {:.80}, but only \"{}\" is known. Give the sizes as keys of {}.", key,
-                         root_[key].dump(), usual, kTransformerKey));
+      refuse(fmt::format("{} is {:.80}, but only \"{}\" is known. Give the sizes as keys of {}.",
+                         key, root_[key].dump(), usual, kTransformerKey));
     }
     TransformerShape shape{.layers = count("num_hidden_layers", kMaxTransformerLayers),
                            .width = count("hidden_size"),
@@ -64,9 +64,12 @@ class LlamaConfig {
     return object.contains(key) && !object[key].is_null();
   }
 
-  [[noreturn]] void refuse(const std::string& problem) const { throw ScenarioError(file_, 0, problem); }
+  [[noreturn]] void refuse(const std::string& problem) const {
+    throw ScenarioError(file_, 0, problem);
+  }
 
-  [[noreturn]] void refuse_value(const Json& object, const char* key, std::string_view wanted) const {
+  [[noreturn]] void refuse_value(const Json& object, const char* key,
+                                 std::string_view wanted) const {
     refuse(fmt::format("{} is {:.80}, but must be {}.", key,
                        has(object, key) ? object[key].dump() : "missing", wanted));
   }
@@ -92,14 +95,17 @@ class LlamaConfig {
 
   void read_rope(const char* key, TransformerShape& shape) const {
     const Json& rope = root_[key];
-    const auto is_text = [&](const char* name) { return !rope.contains(name) || rope[name].is_string(); };
+    const auto is_text = [&](const char* name) {
+      return !rope.contains(name) || rope[name].is_string();
+    };
     if (!rope.is_object() || !is_text("rope_type") || !is_text("type"))
       refuse_value(root_, key, "an object with a rope_type");
     number(rope, "rope_theta", shape.rope_theta);
     const std::string type = rope_type_of(rope);
     if (type == "default") return;
     if (type != "linear" && type != "llama3") {
-      refuse(fmt::format("rope_type is {:.80?}, but only default, linear and llama3 are known.", type));
+      refuse(fmt::format("rope_type is {:.80?}, but only default, linear and llama3 are known.",
+                         type));
     }
     for (const char* name :
          {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}) {
@@ -133,9 +139,9 @@ TransformerShape shape_of_keys(const Json& keys) {
 int64_t TransformerShape::parameters() const {
   const int64_t projected = (heads + 2 * kv_heads) * head_width;
   const int64_t wide_layers = gated ? 2 : 1;
-  const int64_t block = width * (projected + heads * head_width + (wide_layers + 1) * ffn_width + 2) +
-                        (attention_bias ? projected + width : 0) +
-                        (ffn_bias ? wide_layers * ffn_width + width : 0);
+  const int64_t block =
+      width * (projected + heads * head_width + (wide_layers + 1) * ffn_width + 2) +
+      (attention_bias ? projected + width : 0) + (ffn_bias ? wide_layers * ffn_width + width : 0);
   return layers * block + width + (tied_embeddings ? 1 : 2) * vocabulary * width;
 }
 
@@ -149,10 +155,13 @@ TransformerShape read_transformer(const Document& document) {
   } else {
     shape = shape_of_keys(given);
   }
-  const auto require_multiple = [&](const char* name, int64_t value, const char* of, int64_t divisor) {
+  const auto require_multiple = [&](const char* name, int64_t value, const char* of,
+                                    int64_t divisor) {
     if (value % divisor == 0) return;
-    document.refuse(kTransformerKey, fmt::format("the transformer's {} is {}, which is no multiple of "
-                                                 "its {} {}.", name, value, divisor, of));
+    document.refuse(kTransformerKey,
+                    fmt::format("the transformer's {} is {}, which is no multiple of "
+                                "its {} {}.",
+                                name, value, divisor, of));
   };
   if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
   require_multiple("number of heads", shape.heads, "kv_heads", shape.kv_heads);
@@ -161,10 +170,11 @@ TransformerShape read_transformer(const Document& document) {
     shape.head_width = shape.width / shape.heads;
   }
   if (shape.head_width % 2 != 0 || shape.heads * shape.head_width > kMaxTransformerWidth) {
-    document.refuse(kTransformerKey,
-                    fmt::format("each of the transformer's {} heads has {} features. Rotary positions "
-                                "need an even number, and all heads may have {}.",
-                                shape.heads, shape.head_width, kMaxTransformerWidth));
+    document.refuse(
+        kTransformerKey,
+        fmt::format("each of the transformer's {} heads has {} features. Rotary positions "
+                    "need an even number, and all heads may have {}.",
+                    shape.heads, shape.head_width, kMaxTransformerWidth));
   }
   return shape;
 }
@@ -175,10 +185,11 @@ std::vector<double> rotary_frequencies(const TransformerShape& shape) {
   for (int64_t i = 0; i < shape.head_width; i += 2) {
     const double plain =
         std::pow(shape.rope_theta, -static_cast<double>(i) / static_cast<double>(shape.head_width));
-    double kept = scaling.is_null() ? 1 : 0;  // How much of the plain frequency, against the slowed.
+    double kept =
+        scaling.is_null() ? 1 : 0;  // How much of the plain frequency, against the slowed.
     if (!scaling.is_null() && rope_type_of(scaling) == "llama3") {
-      const double turns =
-          scaling["original_max_position_embeddings"].get<double>() * plain / (2 * std::numbers::pi);
+      const double turns = scaling["original_max_position_embeddings"].get<double>() * plain /
+                           (2 * std::numbers::pi);
       const auto low = scaling["low_freq_factor"].get<double>();
       const auto high = scaling["high_freq_factor"].get<double>();
       kept = turns >= high ? 1 : turns <= low ? 0 : (turns - low) / (high - low);

@@ -55,3 +55,12 @@ lockstep_binary(
         "//framework/checkpoint:placed",
     ],
 )
+
+lockstep_binary(
+    name = "sharded_benchmark",
+    srcs = ["sharded_benchmark.cc"],
+    deps = [
+        ":jobs",
+        "//examples:llama",
+    ],
+)

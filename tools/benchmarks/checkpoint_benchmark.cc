@@ -42,7 +42,8 @@ void measure(const Communicator& ranks, const std::function<void()>& hold,
   const std::vector<double> most = ranks.reduce_numbers(
       {held, seconds(), (status_bytes("VmHWM:") - before) / kOwnBytes}, Communicator::Op::MAX);
   if (ranks.rank() != 0) return;
-  std::cout << fmt::format(R"({{"held_s": {}, "all_s": {}, "rise": {}}})", most[0], most[1], most[2])
+  std::cout << fmt::format(R"({{"held_s": {}, "all_s": {}, "rise": {}}})", most[0], most[1],
+                           most[2])
             << '\n';
 }
 

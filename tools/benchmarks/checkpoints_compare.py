@@ -25,7 +25,9 @@ def main(benchmark: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             for work, (command, name) in commands.items():
                 os.sync()
-                output = subprocess.check_output([*command, f"{folder}/{name}"], text=True, timeout=300)
+                output = subprocess.check_output(
+                    [*command, f"{folder}/{name}"], text=True, timeout=300
+                )
                 results[work].append(json.loads(output[output.index("{") : output.index("}") + 1]))
     print("| Work | Holds training | Peak memory rises by |\n|---|---|---|")
     for work, rounds in results.items():

@@ -152,6 +152,15 @@ def gloo() -> Iterator[Row]:
         yield faster(f"A real Gloo step, {work}", mine / 1e3, name, other / 1e3, "ms", least)
 
 
+def sharded() -> Iterator[Row]:
+    ours, theirs = [], []
+    for _ in range(3):
+        ours.append(last_json(run([BIN / "tools/benchmarks/sharded_benchmark"])))
+        theirs.append(last_json(peer("torch_fully_shard.py", 2)))
+    mine, other = (statistics.median(x["us_per_step"] for x in xs) / 1e3 for xs in (ours, theirs))
+    yield faster("A sharded Gloo step, 20M parameters", mine, "`fully_shard`", other, "ms", 1.2)
+
+
 def pool() -> Iterator[Row]:
     (task,) = benchmarks("tools/benchmarks/trainer_benchmark", "pool_task")
     theirs = last_json(peer("warm_pool.py", 2))["mean_us_per_task"] / 1e3
@@ -167,7 +176,7 @@ def explore() -> Iterator[Row]:
 
 def main() -> None:
     parts: list[Callable[[], Iterator[Row]]]
-    parts = [commands, steps, scale, overheads, gloo, pool, explore]
+    parts = [commands, steps, scale, overheads, gloo, sharded, pool, explore]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(part.__name__ for part in parts))
     chosen = parser.parse_args().parts

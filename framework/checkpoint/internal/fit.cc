@@ -179,15 +179,15 @@ void WeightsMatch::fill(const std::vector<HeldTensor>& held) const {
     if (!names.contains(each.name)) continue;
     const std::string& name = names.at(each.name);
     if (!is_read_later(each, source->at(name))) {
-      if (Hollow* hollow = hollow_of(each.values)) *hollow = hollow_zeros(each.values.scalar_type());
+      if (Hollow* hollow = hollow_of(each.values))
+        *hollow = hollow_zeros(each.values.scalar_type());
       fill_in(each.values);
       source->at(name).read_into(each.part, each.values);
       continue;
     }
-    *hollow_of(each.values) = {[from = source, name, dtype = each.values.scalar_type()](
-                                   const Part& part, uint64_t /*seed*/) {
-      return from->read(name, part).to(dtype);
-    }};
+    *hollow_of(each.values) = {
+        [from = source, name, dtype = each.values.scalar_type()](
+            const Part& part, uint64_t /*seed*/) { return from->read(name, part).to(dtype); }};
   }
 }
 

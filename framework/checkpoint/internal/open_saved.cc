@@ -95,7 +95,7 @@ WeightsSource weights_of_index(const Path& path) {
     const Path relative =
         Path(place.is_string() ? place.get<std::string>() : "").lexically_normal();
     if (relative.empty() || relative.is_absolute() || *relative.begin() == ".." ||
- relative == ".") {
+        relative == ".") {
       file.refuse(fmt::format("it names no file of its folder for {:.200}", name));
     }
     const Path shard = path.parent_path() / relative;

@@ -87,7 +87,9 @@ void save_checkpoint(const Placed& job, const State& extras, SaveRequest request
     if (!contents.contains(kOptimizersKey)) {
       contents.set(kOptimizersKey, whole_optimizer_states(job));
     }
-    contents.set(kWeightsKey, strategy.placed() ? strategy.weights() : weights_at_rest(job.module, strategy.communicator()));
+    contents.set(kWeightsKey, strategy.placed()
+                                  ? strategy.weights()
+                                  : weights_at_rest(job.module, strategy.communicator()));
   }
   if (steps.amend) steps.amend(contents);
   writer.write_single(std::move(request), contents, deferred, strategy.communicator(),

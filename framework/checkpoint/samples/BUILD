@@ -5,7 +5,11 @@ load("//tools/build:defs.bzl", "lockstep_library")
 lockstep_library(
     name = "samples",
     hdrs = ["job.h"],
-    data = glob(["*.ckpt", "*.ckpt/*", "python/*"]),
+    data = glob([
+        "*.ckpt",
+        "*.ckpt/*",
+        "python/*",
+    ]),
     visibility = ["//:__subpackages__"],
     deps = [
         "//framework",

@@ -20,7 +20,8 @@ struct Model : test::ToyModel {
 
 /// Two epochs of four steps on two ranks.
 inline void fit(std::optional<int64_t> max_steps, const std::filesystem::path& resume,
-                const std::filesystem::path& save, const StrategyOptions& strategy = {.name = "ddp"},
+                const std::filesystem::path& save,
+                const StrategyOptions& strategy = {.name = "ddp"},
                 const CheckpointOptions& checkpoint = {}, const LoggerChoice& logger = false) {
   seed_everything(1);
   Model model;
@@ -31,7 +32,7 @@ inline void fit(std::optional<int64_t> max_steps, const std::filesystem::path& r
                    .max_steps = max_steps,
                    .callbacks = {std::make_shared<EarlyStopping>()},
                    .logger = logger,
-.checkpoint = checkpoint});
+                   .checkpoint = checkpoint});
   trainer.fit(model,
               {DataLoader(data, {.batch_size = 2, .shuffle = true}), DataLoader(data), resume});
   if (!save.empty()) trainer.save_checkpoint(save);

@@ -45,9 +45,10 @@ void fill_in(const at::Tensor& tensor) {
   const c10::impl::ExcludeDispatchKeyGuard plain(kHollow);
   const at::NoGradGuard no_grad;
   if (!hollow->real.defined()) {
-    hollow->real = hollow->recipe
-                       ? hollow->recipe(Part::all_of(tensor.sizes()), hollow->seed).view(tensor.sizes())
-                       : hollow->make_view();
+    hollow->real =
+        hollow->recipe
+            ? hollow->recipe(Part::all_of(tensor.sizes()), hollow->seed).view(tensor.sizes())
+            : hollow->make_view();
   }
   tensor.set_data(at::Tensor(hollow->real));  // Which may end `hollow`.
 }
@@ -81,8 +82,8 @@ Hollow::Recipe random_recipe(at::ScalarType dtype,
     // Each block of rows has a generator of its own, so a rank draws little that is not its own.
     constexpr int64_t kBlockElements = 1 << 16;
     std::vector<int64_t> sizes = part.whole;
-    const int64_t block_rows =
-        std::max<int64_t>(kBlockElements / c10::multiply_integers(sizes.begin() + 1, sizes.end()), 1);
+    const int64_t block_rows = std::max<int64_t>(
+        kBlockElements / c10::multiply_integers(sizes.begin() + 1, sizes.end()), 1);
     at::Tensor values = at::empty({part.size()}, dtype);
     int64_t filled = 0;
     for (Box box : part.boxes()) {

@@ -18,15 +18,16 @@ Batch part_of(const Batch& batch, int64_t index, int64_t parts) {
 }
 
 double share_of(const Batch& part, const Batch& batch) {
-  return batch.size() > 0 ? static_cast<double>(part.size()) / static_cast<double>(batch.size()) : 1;
+  return batch.size() > 0 ? static_cast<double>(part.size()) / static_cast<double>(batch.size())
+                          : 1;
 }
 
 Loss take_loss(Module& module, const at::Tensor& mean) {
   const at::Tensor given = std::exchange(TokenAccess::of(module), {});
   if (!given.defined() || !mean.defined()) return {mean};
   const auto options = at::dtype(at::kDouble).device(mean.device());
-  const at::Tensor tokens = given.is_cpu() ? at::full({}, given.item(), options)
-                                           : given.to(options).reshape({});
+  const at::Tensor tokens =
+      given.is_cpu() ? at::full({}, given.item(), options) : given.to(options).reshape({});
   return {mean.masked_fill(tokens == 0, 0), tokens};
 }
 
@@ -38,7 +39,8 @@ Loss join_losses(std::span<const std::pair<Loss, double>> parts) {
     if (loss.tokens.defined() != parts[0].first.tokens.defined()) throw_uncounted_tokens();
     const at::Tensor weighted = loss.tokens.defined() ? loss.mean * loss.tokens : loss.mean * share;
     all.mean = all.mean.defined() ? all.mean + weighted : weighted;
-    if (loss.tokens.defined()) all.tokens = all.tokens.defined() ? all.tokens + loss.tokens : loss.tokens;
+    if (loss.tokens.defined())
+      all.tokens = all.tokens.defined() ? all.tokens + loss.tokens : loss.tokens;
   }
   if (all.tokens.defined()) {
     all.mean = (all.mean / all.tokens.masked_fill(all.tokens == 0, 1))

@@ -34,11 +34,17 @@ using Maker = decltype(&make<DdpStrategy>);
 
 Maker maker_of(std::string_view name) {
   static const std::map<std::string_view, Maker> makers{
-      {"single", make<SingleDeviceStrategy>},    {"ddp", make<DdpStrategy>},
-      {"ddp_spawn", make<DdpStrategy>},          {"dp", make<InProcessStrategy>},
-      {"ddp2", make<InProcessStrategy>},         {"ddp_sharded", make<MeshStrategy>},
-      {"ddp_sharded_spawn", make<MeshStrategy>}, {"zero", make<MeshStrategy>},
-      {"deepspeed", make<MeshStrategy>},         {"pipeline", make<MeshStrategy>}, {"mesh", make<MeshStrategy>},
+      {"single", make<SingleDeviceStrategy>},
+      {"ddp", make<DdpStrategy>},
+      {"ddp_spawn", make<DdpStrategy>},
+      {"dp", make<InProcessStrategy>},
+      {"ddp2", make<InProcessStrategy>},
+      {"ddp_sharded", make<MeshStrategy>},
+      {"ddp_sharded_spawn", make<MeshStrategy>},
+      {"zero", make<MeshStrategy>},
+      {"deepspeed", make<MeshStrategy>},
+      {"pipeline", make<MeshStrategy>},
+      {"mesh", make<MeshStrategy>},
   };
   return makers.at(name);
 }

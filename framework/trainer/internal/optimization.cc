@@ -34,7 +34,8 @@ class ScopedBatchStatistics {
   ScopedBatchStatistics(const Call& job, int64_t batch_size) {
     if (!job.options().sync_batchnorm) return;
     synced_.emplace(job.data_communicator());
-    if (batch_size == 1 && job.data_communicator().world_size() > 1) lone_sample_.emplace(job.module());
+    if (batch_size == 1 && job.data_communicator().world_size() > 1)
+      lone_sample_.emplace(job.module());
   }
 
  private:

@@ -50,11 +50,12 @@ std::vector<Repeats> drop_repeated_parameters(const Module& module, const Optimi
 void check_trained_tensors(const Module& module, const Optimizers& optimizers, const Setup& setup) {
   const auto names = names_in(module);
   // A user's own strategy may keep such a tensor alike, or mean it to differ.
-  const bool copied =
-      !setup.options().strategy.object && (setup.plan().placement.world_size > 1 || setup.plan().own_gpus.size() > 1 ||
-                                         setup.plan().strategy.zero_stage > 0);
+  const bool copied = !setup.options().strategy.object &&
+                      (setup.plan().placement.world_size > 1 || setup.plan().own_gpus.size() > 1 ||
+                       setup.plan().strategy.zero_stage > 0);
   for (const OptimizerPtr& optimizer : optimizers.optimizers()) {
-    if (setup.plan().placement.world_size > 1 && std::dynamic_pointer_cast<ZeroRedundancyOptimizer>(optimizer)) {
+    if (setup.plan().placement.world_size > 1 &&
+        std::dynamic_pointer_cast<ZeroRedundancyOptimizer>(optimizer)) {
       SharedMemory(module).refuse("the ZeroRedundancyOptimizer");
     }
     const std::vector<at::Tensor> parameters = parameters_of(*optimizer);

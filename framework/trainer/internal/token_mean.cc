@@ -53,7 +53,8 @@ void scale_gradients(const Optimizers& optimizers, const at::Tensor& factor) {
   std::set<const void*> seen;
   for (const OptimizerPtr& optimizer : optimizers.optimizers()) {
     for (const at::Tensor& each : parameters_of(*optimizer)) {
-      if (each.grad().defined() && each.numel() > 0 && seen.insert(each.unsafeGetTensorImpl()).second)
+      if (each.grad().defined() && each.numel() > 0 &&
+          seen.insert(each.unsafeGetTensorImpl()).second)
         each.grad().detach().mul_(factor);
     }
   }

@@ -40,7 +40,9 @@ def main(folder: str) -> None:
         run_rank(int(os.environ["PEER_RANK"]), folder)
         return
     command = [sys.executable, *sys.argv]
-    children = [subprocess.Popen(command, env=os.environ | {"PEER_RANK": str(r)}) for r in range(1, RANKS)]
+    children = [
+        subprocess.Popen(command, env=os.environ | {"PEER_RANK": str(r)}) for r in range(1, RANKS)
+    ]
     run_rank(0, folder)
     for child in children:
         child.wait()

@@ -16,7 +16,9 @@ from safetensors.torch import save_model
 
 
 def make_model() -> torch.nn.Module:
-    model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 5))
+    model = torch.nn.Sequential(
+        torch.nn.Embedding(5, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 5)
+    )
     model[2].weight = model[0].weight
     start = 0
     for name, tensor in model.state_dict().items():
@@ -67,7 +69,9 @@ def main(folder: Path) -> None:
     views["0.weight"] = weights["0.weight"].t().contiguous().bfloat16().t()
     cycle: list[object] = [b"bytes", {1, 2}, 2**70]
     cycle.append(cycle)
-    torch.save({"model": views, "epoch": 3, "call": MakesAFolder(), "cycle": cycle}, folder / "nested.pt")
+    torch.save(
+        {"model": views, "epoch": 3, "call": MakesAFolder(), "cycle": cycle}, folder / "nested.pt"
+    )
 
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
     trainer.strategy.connect(Wrapped(argparse.Namespace(rate=0.5), Path("data")))

@@ -12,7 +12,8 @@ void fill_rows(const at::Tensor& rows, int64_t first_row, const Part& part,
                const at::Tensor& values) {
   int64_t offset = 0;
   for (Box box : part.boxes()) {
-    const at::Tensor own = values.narrow(0, offset, c10::multiply_integers(box.sizes)).view(box.sizes);
+    const at::Tensor own =
+        values.narrow(0, offset, c10::multiply_integers(box.sizes)).view(box.sizes);
     offset += own.numel();
     const int64_t begin = std::max(box.offsets[0], first_row);
     const int64_t end = std::min(box.offsets[0] + box.sizes[0], first_row + rows.size(0));

@@ -1,5 +1,5 @@
-// Parameters that lie end to end in one buffer, of which each shard rank owns an equal run. They are
-// gathered straight into that buffer, and their gradients are reduced, in one collective each.
+// Parameters that lie end to end in one buffer, of which each shard rank owns an equal run. They
+// are gathered straight into that buffer, and their gradients are reduced, in one collective each.
 #pragma once
 
 #include <vector>

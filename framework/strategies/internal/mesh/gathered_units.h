@@ -28,8 +28,8 @@ class GatheredUnits {
   void run(int unit, UnitCall& call, c10::function_ref<void()> compute);
   /// The unit that ran last has none after it.
   void end_forward();
-  /// Ends a backward pass, or an evaluation: scatters what is left, and serves the other ranks until
-  /// they have come here too.
+  /// Ends a backward pass, or an evaluation: scatters what is left, and serves the other ranks
+  /// until they have come here too.
   void finish();
   /// Before the held parts change.
   void drop_what_is_ahead();

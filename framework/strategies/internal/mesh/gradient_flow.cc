@@ -30,7 +30,8 @@ GradientFlow::GradientFlow(WeightStore& store, Mesh& mesh, FlowOptions options)
     for (PlacedTensor* member : group->members()) {
       if (!member->trains) continue;
       torch::autograd::impl::set_post_acc_grad_hooks(
-          member->tensor, std::make_unique<GradientHook>([=, this] { on_gradient(*member, *group); }));
+          member->tensor,
+          std::make_unique<GradientHook>([=, this] { on_gradient(*member, *group); }));
     }
   }
 }

@@ -69,8 +69,14 @@ void InterleavedPipeline::enter_stage(UnitCall& call) {
   Forward& pass = *forward_;
   size_t index = 0;
   call.for_each_argument([&](const at::Tensor& each) {
-    if (pass.imitations.origin_of(each) != nullptr) turn_into(each, pass.arrived.tensors.at(index));
-    ++index;
+    if (index >= pass.arrived.tensors.size()) return;
+    const at::Tensor& real = pass.arrived.tensors[index++];
+    if (!each.defined() || !real.defined()) return;
+    // A kernel that bypasses the dispatcher hides where its result comes from, but not its
+    // gradient.
+    if (pass.imitations.origin_of(each) != nullptr ||
+        (real.requires_grad() && !each.requires_grad()))
+      turn_into(each, real);
   });
   pass.imitations.stop_if_all_are_gone();
   const int streams = mesh_.last_stage() + 2;
@@ -111,7 +117,7 @@ InterleavedPipeline::InFlight InterleavedPipeline::forward(Module& module, const
     take_loss(module, {});
     return {pass.arrived.tensors, std::move(pass.leaving)};
   }
-  if (!is_last || !pass.entered) {
+  if (mesh_.last_stage() > 0 && (!is_last || !pass.entered)) {
     misconfigured("training_step has returned without calling a unit of pipeline stage {}.",
                   mesh_.stage() + (pass.entered ? 1 : 0));
   }
@@ -125,7 +131,8 @@ InterleavedPipeline::InFlight InterleavedPipeline::forward(Module& module, const
 }
 
 void InterleavedPipeline::backward(const InFlight& microbatch, const Parcel& gradients) const {
-  if (microbatch.loss.defined() && microbatch.loss.requires_grad()) return microbatch.loss.backward();
+  if (microbatch.loss.defined() && microbatch.loss.requires_grad())
+    return microbatch.loss.backward();
   std::vector<at::Tensor> roots;
   std::vector<at::Tensor> given;
   for (size_t i = 0; i < gradients.tensors.size(); ++i) {

@@ -26,7 +26,8 @@ class InterleavedPipeline {
     std::function<void(const std::function<void()>& backward, bool last)> backward;
   };
 
-  InterleavedPipeline(const Mesh& mesh, std::vector<FoundUnit> units, std::vector<int> stage_of_unit)
+  InterleavedPipeline(const Mesh& mesh, std::vector<FoundUnit> units,
+                      std::vector<int> stage_of_unit)
       : mesh_(mesh), pipe_(mesh), units_(std::move(units)), stage_of_(std::move(stage_of_unit)) {}
 
   /// For an outermost unit.

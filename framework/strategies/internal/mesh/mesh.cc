@@ -49,7 +49,8 @@ MeshSizes mesh_sizes(const StrategyKind& kind, const StrategyOptions& options, i
   }
   if (others > world_size || others * sizes.shard != world_size) {
     misconfigured(
-        "The mesh's replicate {} x shard {} x tensor {} x pipeline {} is {:.0f}, but the job has {} "
+        "The mesh's replicate {} x shard {} x tensor {} x pipeline {} is {:.0f}, but the job has "
+        "{} "
         "devices. Leave shard out, and it takes the ranks that are left.",
         sizes.replicate, sizes.shard, sizes.tensor, sizes.pipeline,
         static_cast<double>(others) * sizes.shard, world_size);

@@ -1,4 +1,5 @@
-// The ranks as a grid of replicate x shard x tensor x pipeline, and the groups along its dimensions.
+// The ranks as a grid of replicate x shard x tensor x pipeline, and the groups along its
+// dimensions.
 #pragma once
 
 #include <map>

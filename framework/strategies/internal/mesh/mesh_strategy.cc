@@ -19,13 +19,7 @@ MeshStrategy::Placed::~Placed() {
 }
 
 void MeshStrategy::check(const Plan& plan) const {
-  const MeshSizes sizes = mesh_sizes(kind(), options(), plan.placement.world_size);
-  if (is_mesh() && sizes.pipeline == 1 && microbatches() > 1 && !options().pipeline) {
-    misconfigured(
-        "microbatches is {}, but the mesh has no pipeline. To cut a batch into parts without one, "
-        "use accumulate_grad_batches.",
-        microbatches());
-  }
+  mesh_sizes(kind(), options(), plan.placement.world_size);
 }
 
 void MeshStrategy::connect(const Plan& plan) {
@@ -70,9 +64,9 @@ void MeshStrategy::place(Module& module) {
         "Stage 3 gathers one unit at a time, but the module has none with parameters. Make its "
         "blocks lockstep::Units, put its layers into a lockstep::Sequential, or set stage=2.");
   }
-  Placed& placed = placed_.emplace(
-      module, std::move(tensors), mesh_,
-      StoreOptions{gathers, narrow_, bucket_bytes(options().bucket_cap_mb)});
+  Placed& placed =
+      placed_.emplace(module, std::move(tensors), mesh_,
+                      StoreOptions{gathers, narrow_, bucket_bytes(options().bucket_cap_mb)});
   adopt(module);
   placed.store.refuse_ties();
   placed.store.place();
@@ -80,7 +74,9 @@ void MeshStrategy::place(Module& module) {
   if (gathers) placed.gathered.emplace(placed.store, mesh_.shards);
   if (sequential != nullptr) {
     placed.sequential.emplace(mesh_, microbatches());
-    sequential->whole_slot.runner = [&placed](UnitCall& call) { placed.sequential->run_whole(call); };
+    sequential->whole_slot.runner = [&placed](UnitCall& call) {
+      placed.sequential->run_whole(call);
+    };
     placed.slots.push_back(&sequential->whole_slot);
   } else if (mesh_.last_stage() > 0 || microbatches() > 1) {
     placed.interleaved.emplace(mesh_, units, stages);
@@ -91,7 +87,8 @@ void MeshStrategy::place(Module& module) {
   share_generators(mesh_, {});
 }
 
-void MeshStrategy::attach_units(const std::vector<FoundUnit>& units, const std::vector<int>& stages) {
+void MeshStrategy::attach_units(const std::vector<FoundUnit>& units,
+                                const std::vector<int>& stages) {
   Placed& placed = *placed_;
   for (int i = 0; i < std::ssize(units); ++i) {
     UnitSlot* slot = placed.slots.emplace_back(units[i].slot);
@@ -100,7 +97,9 @@ void MeshStrategy::attach_units(const std::vector<FoundUnit>& units, const std::
     if (!staged && !placed.gathered) continue;
     slot->runner = [&placed, slot, i, staged](UnitCall& call) {
       const auto compute = [&] { slot->compute(call); };
-      const auto here = [&] { placed.gathered ? placed.gathered->run(i, call, compute) : compute(); };
+      const auto here = [&] {
+        placed.gathered ? placed.gathered->run(i, call, compute) : compute();
+      };
       staged ? placed.interleaved->run(i, call, here) : here();
     };
   }
@@ -119,7 +118,8 @@ void MeshStrategy::attach_split_layers() {
     if (weight.dim == 0) placed.tensor_ranks->widths.insert(weight.parameter.size(0));
   }
   for (const auto& each : module().named_parameters()) {
-    if (each->defined() && placed.store.find(*each)->split) placed.split_names.push_back(each.key());
+    if (each->defined() && placed.store.find(*each)->split)
+      placed.split_names.push_back(each.key());
   }
 }
 

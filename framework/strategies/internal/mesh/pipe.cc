@@ -34,10 +34,10 @@ std::optional<Outline> take_outline(std::span<const int64_t>& words, at::Device 
   const int64_t dim = take_words(words, 1)[0];
   if (dim < 0) return std::nullopt;
   const auto fields = take_words(words, 3 + dim);
-  return Outline{{fields.data() + 3, static_cast<size_t>(dim)},
-                 at::dtype(static_cast<at::ScalarType>(fields[0]))
-                     .device(fields[1] != 0 ? at::kCPU : device),
-                 fields[2] != 0};
+  return Outline{
+      {fields.data() + 3, static_cast<size_t>(dim)},
+      at::dtype(static_cast<at::ScalarType>(fields[0])).device(fields[1] != 0 ? at::kCPU : device),
+      fields[2] != 0};
 }
 
 void give(const Parcel& parcel, const Mesh& mesh, const Move& move) {
@@ -109,8 +109,9 @@ struct Imitator : Walker {
 
 void Pipe::send(const Parcel& parcel, int to, std::string_view purpose) const {
   const ScopedLabel label(purpose, site);
-  give(parcel, mesh_,
-       [&](const Communicator& ranks, auto one) { ranks.process_group()->send(one, to, 0)->wait(); });
+  give(parcel, mesh_, [&](const Communicator& ranks, auto one) {
+    ranks.process_group()->send(one, to, 0)->wait();
+  });
 }
 
 Parcel Pipe::receive(int from, std::string_view purpose) const {

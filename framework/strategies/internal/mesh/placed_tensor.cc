@@ -50,16 +50,18 @@ class Survey {
     std::ranges::copy(module.buffers(/*recurse=*/false), std::back_inserter(used));
     // A head may have been given another layer's weight, which it does not register.
     if (const auto* linear = module.as<torch::nn::LinearImpl>()) used.push_back(linear->weight);
-    const auto* layer = mesh_.tensor.world_size() > 1 ? dynamic_cast<SplitLayer*>(&module) : nullptr;
+    const auto* layer =
+        mesh_.tensor.world_size() > 1 ? dynamic_cast<SplitLayer*>(&module) : nullptr;
     const std::vector<Cut> cuts = layer != nullptr ? layer->cuts() : std::vector<Cut>();
     // The CPU's kernels for these want float32 parameters.
-    const bool is_norm = module.name().starts_with("torch::nn::") &&
-                         module.name().find("Norm") != std::string::npos;
+    const bool is_norm =
+        module.name().starts_with("torch::nn::") && module.name().find("Norm") != std::string::npos;
     for (const at::Tensor& each : used) {
       const auto found = by_tensor_.find(each.unsafeGetTensorImpl());
       if (found == by_tensor_.end()) continue;
       PlacedTensor& placed = *found->second;
-      const auto cut = std::ranges::find_if(cuts, [&](auto& one) { return one.parameter.is_same(each); });
+      const auto cut =
+          std::ranges::find_if(cuts, [&](auto& one) { return one.parameter.is_same(each); });
       const Box block = cut == cuts.end() ? Part::all_of(each.sizes()).block : block_of(*cut, path);
       if (!placed.units.empty() && block != placed.part.block) {
         misconfigured(

@@ -51,8 +51,9 @@ void PlaceholderWatch::warn() {
   if (name.empty() || std::exchange(warned_, true)) return;
   current_host().warn(
       {"parameter_elsewhere",
-       fmt::format("{} reads as NaN, and what is written to it is lost. It is used outside {}, but {}",
-                   name, place_, cause_)});
+       fmt::format(
+           "{} reads as NaN, and what is written to it is lost. It is used outside {}, but {}",
+           name, place_, cause_)});
 }
 
 }  // namespace lockstep::internal

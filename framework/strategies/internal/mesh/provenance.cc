@@ -12,7 +12,7 @@ struct Spoilt : at::ObserverContext {
   const std::string& origin;
 };
 
-void for_each_tensor_in(c10::ArrayRef<const c10::IValue> values, const auto& visit) {
+void for_each_tensor_in(const auto& values, const auto& visit) {
   for (const c10::IValue& value : values) {
     if (value.isTensor()) visit(value.toTensor());
     if (!value.isList()) continue;
@@ -74,8 +74,7 @@ std::unique_ptr<at::ObserverContext> Provenance::before(const at::RecordFunction
 
 void Provenance::after(const at::RecordFunction& call, at::ObserverContext* context) {
   if (context == nullptr || thread_provenance == nullptr) return;
-  const std::vector<c10::IValue>& outputs = call.outputs();
-  for_each_tensor_in({outputs.data(), outputs.size()}, [&](const at::Tensor& each) {
+  for_each_tensor_in(call.outputs(), [&](const at::Tensor& each) {
     thread_provenance->add(each, static_cast<Spoilt*>(context)->origin);
   });
 }

@@ -64,7 +64,8 @@ void SequentialPipeline::run_whole(UnitCall& call) {
     if (stage < mesh_.last_stage()) pipe_.send({{pass.outputs.back()}}, stage + 1, kActivations);
   }
   at::Tensor joined;
-  if (stage == mesh_.last_stage()) joined = count > 1 ? at::cat(pass.outputs) : pass.outputs.front();
+  if (stage == mesh_.last_stage())
+    joined = count > 1 ? at::cat(pass.outputs) : pass.outputs.front();
   pass.result = pipe_.broadcast({{joined}}, mesh_.last_stage(), "pipeline output").tensors[0];
   call.for_each_result([&](at::Tensor& result) { result = pass.result.clone(); });
   if (pass.result.requires_grad() && at::GradMode::is_enabled()) passes_.push_back(std::move(pass));

@@ -72,7 +72,8 @@ ShardedOptimizers::ShardedOptimizers(const Optimizers& optimizers, const WeightS
       entry.here.push_back(placed == nullptr || placed->here);
       entry.slices.push_back(part);
       if (entry.steps == Steps::kGathered && entry.here.back()) {
-        part = {part.whole, part.block, 0, parameter.numel(), part.first && mesh.shards.rank() == 0};
+        part = {part.whole, part.block, 0, parameter.numel(),
+                part.first && mesh.shards.rank() == 0};
       }
       entry.parts.push_back(part);
     }
@@ -82,9 +83,10 @@ ShardedOptimizers::ShardedOptimizers(const Optimizers& optimizers, const WeightS
     if (entry.steps != Steps::kParameters) set_parameters(*optimizer, slices);
     if (has_state) {
       if (entry.steps == Steps::kSlices) optimizer->state().clear();
-      load_held_state(*optimizer, map_optimizer_state(before, [&](int64_t i, const at::Tensor& block) {
-        return block.reshape({-1}).slice(0, entry.parts[i].begin, entry.parts[i].end);
-      }));
+      load_held_state(
+          *optimizer, map_optimizer_state(before, [&](int64_t i, const at::Tensor& block) {
+            return block.reshape({-1}).slice(0, entry.parts[i].begin, entry.parts[i].end);
+          }));
     }
     if (entry.steps != Steps::kGathered || mesh.world.rank() != 0) continue;
     current_host().warn(
@@ -122,7 +124,9 @@ void ShardedOptimizers::step_gathered(const Entry& entry) const {
   const std::vector<at::Tensor>& parameters = entry.parameters;
   std::vector<at::Tensor> placeholders(parameters.size());
   std::vector<at::Tensor> gradients(parameters.size());
-  const auto is_sliced = [&](size_t i) { return entry.here[i] && !slices[i].is_same(parameters[i]); };
+  const auto is_sliced = [&](size_t i) {
+    return entry.here[i] && !slices[i].is_same(parameters[i]);
+  };
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (!is_sliced(i)) continue;
     Part part = entry.slices[i];

@@ -28,7 +28,8 @@ std::vector<int> assign_stages(const std::vector<FoundUnit>& units, int stages,
                                std::vector<int64_t> balance, std::string_view owner) {
   std::vector<int> stage_of(units.size());
   if (stages == 1 && balance.empty()) return stage_of;
-  const auto counts = std::ranges::any_of(units, stands_in_a_list) ? stands_in_a_list : is_outermost;
+  const auto counts =
+      std::ranges::any_of(units, stands_in_a_list) ? stands_in_a_list : is_outermost;
   const int64_t layers = std::ranges::count_if(units, counts);
   if (layers == 0) {
     misconfigured(

@@ -22,7 +22,8 @@ State encode(const LoggedCall& call) {
   State state;
   state.set("name", call.name);
   state.set("reduce_fx", static_cast<int64_t>(call.options.reduce_fx));
-  visit_options(call.options, [&](const char* key, const auto& value) { state.set(key, c10::IValue(value)); });
+  visit_options(call.options,
+                [&](const char* key, const auto& value) { state.set(key, c10::IValue(value)); });
   return state;
 }
 
@@ -59,7 +60,8 @@ Loss share_step_results(StepResults results, const torch::nn::Module& module, Lo
   if (logs == nullptr || (parcel.tensors.size() == 2 && !has_metrics)) return loss;
 
   state = State(mesh.stage_hosts.broadcast_value(state.value(), root, kStepResults, pipe.site));
-  if (has_metrics && mesh.stage() != root) logs->metrics.restore(module, {state.get<State>("metrics")});
+  if (has_metrics && mesh.stage() != root)
+    logs->metrics.restore(module, {state.get<State>("metrics")});
   RunningTotals step_values;
   const auto restore = c10::make_scope_exit([&] { logs->context.parts = nullptr; });
   logs->context.parts = &step_values;

@@ -1,5 +1,5 @@
-// Only the last stage of a pipeline runs a training step to its end. This gives the others its loss,
-// and what it has logged.
+// Only the last stage of a pipeline runs a training step to its end. This gives the others its
+// loss, and what it has logged.
 #pragma once
 
 #include "lockstep/framework/module/internal/log_book.h"

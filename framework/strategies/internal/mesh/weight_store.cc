@@ -38,7 +38,11 @@ at::Tensor copy_on(at::Device device, const at::Tensor& values) {
 
 WeightStore::WeightStore(torch::nn::Module& module, PlacedTensors tensors, Mesh& mesh,
                          StoreOptions options)
-    : module_(module), mesh_(mesh), options_(options), tensors_(std::move(tensors)), shared_(module) {
+    : module_(module),
+      mesh_(mesh),
+      options_(options),
+      tensors_(std::move(tensors)),
+      shared_(module) {
   for (PlacedTensor& each : tensors_) by_tensor_[each.tensor.unsafeGetTensorImpl()] = &each;
   for (const auto& set : sharing_memory(tensors_)) overlapping_.insert(set.begin(), set.end());
 }
@@ -117,7 +121,8 @@ std::vector<WeightStore::Source> WeightStore::agree_on_sources() {
   mesh_.world.broadcast(agreed, 0, kInitial, {});
   agreed = agreed.cpu();
   for (size_t i = 0; i < seeds.size(); ++i) {
-    if (Hollow* hollow = hollow_of(tensors_[i].tensor)) hollow->seed = agreed.data_ptr<int64_t>()[i];
+    if (Hollow* hollow = hollow_of(tensors_[i].tensor))
+      hollow->seed = agreed.data_ptr<int64_t>()[i];
   }
   return sources;
 }
@@ -190,11 +195,13 @@ void WeightStore::make_buckets(CallSite site) {
 
   using Kind = FlatGroup::Kind;
   const Kind kind = slices() ? Kind::kResident : Kind::kUnsliced;
-  for (const auto& set : slices() ? sharing_memory(tensors_) : decltype(sharing_memory(tensors_))()) {
+  for (const auto& set :
+       slices() ? sharing_memory(tensors_) : decltype(sharing_memory(tensors_))()) {
     const FlatGroup* first = nullptr;
     for (PlacedTensor* each : set) {
       if (!each->trains || each->is_sliced()) continue;
-      const FlatGroup& own = buckets_.emplace_back(std::vector{each}, kind, each->dtype, mesh_, first);
+      const FlatGroup& own =
+          buckets_.emplace_back(std::vector{each}, kind, each->dtype, mesh_, first);
       if (first == nullptr) first = &own;
     }
     for (const PlacedTensor* each : first != nullptr ? set : std::vector<PlacedTensor*>()) {
@@ -307,7 +314,8 @@ void WeightStore::abandon() {
       tensor.set_data(originals_.at(&each));
     } else if (tensor.sizes() == each.part.whole && tensor.scalar_type() == each.dtype &&
                (!is_placeholder(tensor) || (each.here && !is_transient(each)))) {
-      if (each.is_sliced() && hollow_of(tensor) == nullptr) tensor.set_data(copy_on(at::kCPU, tensor));
+      if (each.is_sliced() && hollow_of(tensor) == nullptr)
+        tensor.set_data(copy_on(at::kCPU, tensor));
     } else if (built_hollow_) {
       tensor.set_data(make_divided({each.name, Part::none_of(each.part.whole)}, each.dtype,
                                    "was lost when the job failed. Load it from a checkpoint."));
