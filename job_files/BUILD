@@ -57,6 +57,7 @@ lockstep_library(
     name = "torchrun",
     srcs = ["internal/torchrun.cc"],
     hdrs = [
+        "internal/addresses.h",
         "internal/process.h",
         "internal/torchrun.h",
     ],
@@ -88,42 +89,76 @@ lockstep_library(
     hdrs = [
         "internal/kubeflow.h",
         "internal/manifest.h",
+        "internal/yaml_field.h",
     ],
     hot = False,
     torch = False,
     visibility = ["//mocks/launchers:__pkg__"],
     deps = [
         ":slurm",
+        "//job_files/internal/shell",
         "//third_party:yaml",
     ],
 )
 
 lockstep_library(
-    name = "tracer",
+    name = "schedulers",
     srcs = [
-        "internal/programs.cc",
-        "internal/tracer.cc",
+        "internal/allocation.cc",
+        "internal/lsf.cc",
+        "internal/pbs.cc",
     ],
     hdrs = [
-        "internal/programs.h",
-        "internal/tracer.h",
+        "internal/allocation.h",
+        "internal/lsf.h",
+        "internal/pbs.h",
     ],
+    hot = False,
+    torch = False,
+    visibility = ["//mocks/launchers:__pkg__"],
+    deps = [
+        ":mpirun",
+        ":slurm",
+    ],
+)
+
+TRACER = [
+    "accelerate",
+    "deepspeed",
+    "programs",
+    "queries",
+    "submissions",
+    "tracer",
+]
+
+lockstep_library(
+    name = "tracer",
+    srcs = ["internal/%s.cc" % name for name in TRACER] + ["internal/tracer_launchers.cc"],
+    hdrs = ["internal/%s.h" % name for name in TRACER],
     hot = False,
     torch = False,
     visibility = ["//visibility:private"],
     deps = [
         ":invisible",
-        ":mpirun",
-        ":slurm",
+        ":schedulers",
         ":torchrun",
         "//job_files/internal/shell",
+        "//third_party:yaml",
     ],
 )
 
+READER = [
+    "batch_script",
+    "env_rendezvous",
+    "placeholders",
+    "pod_job",
+    "training",
+]
+
 lockstep_library(
     name = "job_file",
-    srcs = ["job_file.cc"],
-    hdrs = ["job_file.h"],
+    srcs = ["internal/%s.cc" % name for name in READER] + ["job_file.cc"],
+    hdrs = ["internal/%s.h" % name for name in READER] + ["job_file.h"],
     hot = False,
     torch = False,
     deps = [
@@ -161,10 +196,22 @@ lockstep_library(
     visibility = ["//mocks/launchers:__pkg__"],
 )
 
+lockstep_library(
+    name = "samples",
+    testonly = True,
+    hdrs = ["internal/samples.h"],
+    torch = False,
+    visibility = ["//visibility:private"],
+    deps = [
+        ":job_file",
+        "//third_party:gtest",
+    ],
+)
+
 filegroup(
     name = "testdata",
     testonly = True,
-    srcs = glob(["testdata/*"]),
+    srcs = glob(["testdata/**"]),
     visibility = [
         "//mocks/launchers:__pkg__",
         "//tools:__pkg__",
@@ -175,6 +222,8 @@ lockstep_test(
     name = "job_files_test",
     srcs = [
         "job_file_test.cc",
+        "launchers_test.cc",
+        "undecided_test.cc",
         "visible_devices_test.cc",
     ],
     data = [":testdata"],
@@ -182,6 +231,7 @@ lockstep_test(
     deps = [
         ":job_file",
         ":replaced",
+        ":samples",
         ":visible_devices",
         "//framework/plan:resolve",
         "//mocks/launchers:fake_machine",

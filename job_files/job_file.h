@@ -1,5 +1,5 @@
-// Reads an sbatch script or a PyTorchJob manifest, and works out what it would launch. Nothing in
-// the file is ever run.
+// Reads a batch script for Slurm, PBS or LSF, or the manifest of a PyTorchJob, TrainJob or JobSet,
+// and works out what it would launch. Nothing in the file is ever run.
 //
 //   const JobFile job = read_job_file("train.sbatch");
 //   job.cluster.nodes.size();     // 2
@@ -21,7 +21,13 @@ namespace lockstep::test {
 
 inline constexpr int kMaxJobFileBytes = 1 << 20;
 
-enum class JobKind { kSbatchScript, kPyTorchJob };
+enum class JobKind { kSbatchScript, kPyTorchJob, kPbsScript, kLsfScript, kTrainJob, kJobSet };
+
+enum class ProgramKind {
+  kCompiled,  ///< Started by its path, and not a script.
+  kPython,
+  kOther,  ///< It may be a launcher in its turn.
+};
 
 struct JobFile {
   JobKind kind = JobKind::kSbatchScript;
@@ -36,6 +42,17 @@ struct JobFile {
   /// Where each launcher option and variable of the program was last given: "--nodes" to 3, or
   /// "MASTER_ADDR" to 7.
   std::map<std::string, int> lines;
+
+  ProgramKind program_kind = ProgramKind::kCompiled;
+  std::vector<std::string> launchers;  ///< The outermost first, such as srun and torchrun.
+  /// The innermost launcher starts each node's workers, and gives them their ranks.
+  bool starts_workers = false;
+  int tasks = 0;             ///< The tasks or pods that run the program, or its innermost launcher.
+  int gpus_per_process = 0;  ///< What the first process sees.
+  /// If not empty, `launch` is a guess. This says what is unknown, with file and line.
+  std::string undecided;
+  /// If not empty, a failure of `launch` would not be certain. This says why.
+  std::string doubt;
 };
 
 struct JobFileOptions {
@@ -47,6 +64,12 @@ struct JobFileOptions {
   int64_t job_id = 1000;
   bool constrain_devices = false;
   int restart_count = 0;
+  /// What a node has. A job that asks for no GPUs is then given whole nodes.
+  std::optional<int> gpus_per_node;
+  /// Exported to the job. Each also stands in where the script works it out in a way that cannot be
+  /// followed, and in a manifest for $NAME.
+  Variables variables;
+  std::vector<std::string> arguments;  ///< The script's own.
 };
 
 /// The job would be refused, or would never start. The warnings up to then often say why.
@@ -61,12 +84,19 @@ class JobFileError : public MisconfigurationError {
   std::shared_ptr<const std::vector<Warning>> warnings_;  // So that copying cannot throw.
 };
 
-/// Throws JobFileError, with file, line and fix, if the job would be refused, would never
-/// start, or depends on something that cannot be known. Throws IoError if the file cannot be read
-/// or is above kMaxJobFileBytes.
+/// The job may well work, but its launch cannot be worked out. The message says what would help.
+class UndecidedJobError : public JobFileError {
+ public:
+  using JobFileError::JobFileError;
+};
+
+/// Scripts and configuration files that it names are read too, if they lie in or below its folder.
+/// Throws JobFileError, with file, line and fix, if the job would be refused or would never start,
+/// and UndecidedJobError if that cannot be told. Throws IoError if the file cannot be read or is
+/// above kMaxJobFileBytes.
 JobFile read_job_file(const std::filesystem::path& path, const JobFileOptions& options = {});
 
-/// As above, for a file's contents.
+/// As above, for a file's contents. It reads no other file.
 JobFile parse_job_file(const std::string& text, const std::string& file_name,
                        const JobFileOptions& options = {});
 

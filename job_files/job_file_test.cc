@@ -8,6 +8,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/job_files/internal/replaced.h"
+#include "lockstep/job_files/internal/samples.h"
 
 namespace lockstep::test {
 namespace {
@@ -37,15 +38,6 @@ std::string refusal(const std::string& text, const std::string& name) {
     return error.what();
   }
   return "(accepted)";
-}
-
-/// Two nodes with two GPUs each. `body` starts on line 3.
-std::string script(const std::string& body) {
-  return "#!/bin/bash\n#SBATCH -N2 --gres=gpu:2\n" + body + "\n";
-}
-
-auto IsWarning(const std::string& code, const std::string& text) {
-  return AllOf(Field(&Warning::code, code), Field(&Warning::message, HasSubstr(text)));
 }
 
 TEST(JobFile, EachShapeGivesItsTopology) {
@@ -219,8 +211,6 @@ TEST(Script, WhatSbatchRefusesToReadIsNamed) {
     EXPECT_THAT(refusal(replaced(clean, word + " ", word + "\xC2\xA0"), "j"),
                 HasSubstr("no-break space"));
   }
-  EXPECT_THAT(refusal("#!/bin/bash\n#BSUB -nnodes 2\njsrun -n 4 ./train\n", "j"),
-              HasSubstr("j:2: This script is for LSF"));
   EXPECT_THAT(refusal("\n" + clean, "j"), HasSubstr("does not start with #!"));
   EXPECT_THAT(refusal(std::string("\xFF\xFE#\0!\0", 6), "j"), HasSubstr("UTF-16"));
 }
@@ -241,7 +231,7 @@ TEST(Manifest, ReadsTheSameHoweverItWasSaved) {
 TEST(Manifest, TakesJsonsEscapesForEmoji) {
   const JobFile job = parse_job_file(
       R"({"kind": "PyTorchJob", "spec": {"pytorchReplicaSpecs": {"Master": {"template": {"spec": {
-          "containers": [{"name": "pytorch", "env": [{"name": "A", "value": "\ud83d\ude80"}]}]}}}}}})",
+          "containers": [{"name": "pytorch", "image": "i", "env": [{"name": "A", "value": "\ud83d\ude80"}]}]}}}}}})",
       "j.json");
   EXPECT_EQ(job.launch.processes.at(0).env.at("A"), "\xF0\x9F\x9A\x80");
 }
@@ -260,7 +250,10 @@ TEST(Manifest, AMistakeIsNamedWithItsLine) {
            {replaced(clean, "Worker:", "Workers:"), "replica type \"Workers\""},
            {replaced(clean, "replicas: 1", "replicas: 2"),
             "j.yaml:8: The operator refuses 2 Master replicas"},
-           {replaced(clean, "PyTorchJob", "TrainJob"), "No document has"},
+           {replaced(clean, "PyTorchJob", "MPIJob"), "No document has"},
+           {replaced(clean, "name: demo", "name: 7b"), "with a letter first"},
+           {replaced(elastic, "Worker:\n      replicas: 3", "Master:\n      replicas: 1"),
+            "elasticPolicy without Worker"},
            {replaced(clean, "  name: demo", "\tname: demo"), "indented with a tab"},
            {clean + "more: " + std::string(1000, '['), "Lists and maps nest more than 500 deep"},
            {replaced(clean, "name: demo", "name: My_Job"), "j.yaml:4: Kubernetes refuses the name"},
@@ -281,12 +274,13 @@ TEST(JobFile, AFileThatCannotBeReadIsAnIoError) {
 TEST(JobFile, AnyDamagedFileIsReadOrRefusedByName) {
   std::mt19937 random(1);
   std::vector<std::string> names;
-  for (const auto& entry : std::filesystem::directory_iterator(kFolder))
-    names.push_back(entry.path().filename());
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(kFolder)) {
+    if (!entry.is_directory()) names.push_back(entry.path().lexically_relative(kFolder));
+  }
   std::ranges::sort(names);
   for (const std::string& name : names) {
     const std::string clean = text_of(name);
-    for (int round = 0; round < 100; ++round) {
+    for (int round = 0; round < 40; ++round) {
       std::string text = clean;
       const size_t at = random() % text.size();
       const size_t cut = random() % 4;

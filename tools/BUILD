@@ -62,8 +62,14 @@ lockstep_library(
 
 lockstep_library(
     name = "check_command",
-    srcs = ["check_command.cc"],
-    hdrs = ["check_command.h"],
+    srcs = [
+        "check_command.cc",
+        "check_trial.cc",
+    ],
+    hdrs = [
+        "check_command.h",
+        "check_trial.h",
+    ],
     hot = False,
     deps = [
         ":run_command",

@@ -24,6 +24,7 @@ using internal::split;
 /// The only variables whose values reach the scenario. Whole names, since a prefix such as SLURM_
 /// also covers tokens, accounts and paths.
 constexpr std::string_view kTopology =
+    "CROSS_RANK CROSS_SIZE LOCAL_SIZE MPI_LOCALNRANKS MPI_LOCALRANKID PMI_RANK PMI_SIZE "
     "CUDA_VISIBLE_DEVICES GROUP_RANK GROUP_WORLD_SIZE JSM_NAMESPACE_LOCAL_RANK "
     "JSM_NAMESPACE_LOCAL_SIZE JSM_NAMESPACE_RANK JSM_NAMESPACE_SIZE LOCAL_RANK LOCAL_WORLD_SIZE "
     "LSB_JOBID MASTER_ADDR MASTER_PORT NODE_RANK OMPI_COMM_WORLD_LOCAL_RANK "
@@ -42,11 +43,15 @@ struct RankVariables {
   const char* local_size;
 };
 
-RankVariables rank_variables(const std::string& launcher) {
+RankVariables rank_variables(const std::string& launcher, const Machine& machine) {
   if (launcher == "slurm") return {"SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", nullptr};
   if (launcher == "torchrun") return {"RANK", "LOCAL_RANK", "GROUP_RANK", "LOCAL_WORLD_SIZE"};
   if (launcher == "kubeflow") return {"RANK", nullptr, nullptr, nullptr};
   if (launcher == "lsf") return {"JSM_NAMESPACE_RANK", nullptr, nullptr, nullptr};
+  if (launcher == "deepspeed") return {"RANK", "LOCAL_RANK", "CROSS_RANK", "LOCAL_SIZE"};
+  if (launcher == "mpi" && !machine.env("OMPI_COMM_WORLD_RANK")) {
+    return {"PMI_RANK", "MPI_LOCALRANKID", "NODE_RANK", "MPI_LOCALNRANKS"};
+  }
   if (launcher == "mpi") {
     return {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "NODE_RANK",
             "OMPI_COMM_WORLD_LOCAL_SIZE"};
@@ -260,7 +265,7 @@ class Describer {
   }
 
   void write_manual(const std::vector<int>& counts, bool one_host) {
-    const RankVariables names = rank_variables(launcher_);
+    const RankVariables names = rank_variables(launcher_, machine_);
     const int most = std::ranges::max(counts);
     const bool bound = launcher_ == "slurm" && facts_.private_gpus == true;
     Variables shared = env_;
@@ -309,7 +314,7 @@ void capture(const CaptureOptions& options, const Machine& machine, std::ostream
              std::ostream& err) {
   const auto environment = detect_environment(machine);
   const std::string launcher = environment->name();
-  const auto rank = parse_integer(machine.env(rank_variables(launcher).rank).value_or(""));
+  const auto rank = parse_integer(machine.env(rank_variables(launcher, machine).rank).value_or(""));
   if (rank > 0 && !options.any_rank) {
     err << fmt::format("Rank {} leaves the scenario to rank 0. Add --any-rank to print it here.\n",
                        *rank);

@@ -1,9 +1,10 @@
 #include "lockstep/tools/check_command.h"
 
 #include <algorithm>
-#include <set>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/framework/lockstep.h"
@@ -12,6 +13,7 @@
 #include "lockstep/scenarios/scenario.h"
 #include "lockstep/testing/internal/refused.h"
 #include "lockstep/testing/scratch_folder.h"
+#include "lockstep/tools/check_trial.h"
 #include "lockstep/tools/run_command.h"
 #include "lockstep/tools/terminal.h"
 
@@ -37,13 +39,6 @@ class Probe : public Module {
   torch::nn::Linear layer_ = register_module("layer", torch::nn::Linear(1, 1));
 };
 
-/// The GPUs of each of the job's nodes. Nothing if nodes differ, since `devices` is one number.
-std::optional<int> gpus_per_node(const JobFile& job) {
-  std::set<size_t> counts;
-  for (const auto& gpus : job.launch.allocated_gpus) counts.insert(gpus.size());
-  return counts.size() == 1 ? std::optional<int>(*counts.begin()) : std::nullopt;
-}
-
 /// The line of the first option or variable that `message` names, or else the program's.
 int line_to_change(const JobFile& job, std::string message) {
   std::ranges::replace_if(message, [](char c) { return c == '=' || c == ',' || c == '.'; }, ' ');
@@ -56,43 +51,17 @@ int line_to_change(const JobFile& job, std::string message) {
   return job.line;
 }
 
-/// Says where the check rests on something that the file does not settle.
-void note_assumptions(const CheckArguments& arguments, const JobFile& job, Report& report) {
-  const auto note = [&](const std::string& message) {
-    report.findings.push_back(
-        {.code = "unknown_value",
-         .message = fmt::format("{}:{}: {}", arguments.file, job.line, message)});
-  };
-  const std::optional<int> gpus = gpus_per_node(job);
-  if (gpus == 0) note("The job asks for no GPUs, so it is checked on the CPU.");
-  if (!arguments.devices && job.devices && gpus > 0 && *job.devices != std::to_string(*gpus)) {
-    note(fmt::format(
-        "{0} seems to be told to use devices {1}, but is taken to want all {2} GPUs of a node. "
-        "To check that, add --devices '{1}'.",
-        job.program, *job.devices, *gpus));
-  }
-  if (!arguments.num_nodes && job.num_nodes && job.num_nodes != std::ssize(job.cluster.nodes)) {
-    note(
-        fmt::format("{0} seems to be told a node count of {1}, but the job's is {2}. To check "
-                    "that, add --num-nodes {1}.",
-                    job.program, *job.num_nodes, job.cluster.nodes.size()));
-  }
-}
-
-Report simulate_job(const CheckArguments& arguments, const JobFile& job) {
-  const std::optional<int> gpus = gpus_per_node(job);
+Report simulate_trial(const CheckArguments& arguments, const JobFile& job, const Trial& trial) {
   Devices devices;
-  if (arguments.devices) {
-    const auto count = internal::parse_integer(*arguments.devices);
-    devices = count ? Devices(*count) : Devices(*arguments.devices);
-  } else if (gpus > 0) {
-    devices = *gpus;
+  if (trial.devices) {
+    const auto count = internal::parse_integer(*trial.devices);
+    devices = count ? Devices(*count) : Devices(*trial.devices);
   }
   const auto program = [&] {
     Probe model;
-    Trainer({.accelerator = gpus == 0 ? "cpu" : "gpu",
+    Trainer({.accelerator = trial.on_cpu ? "cpu" : "gpu",
              .devices = devices,
-             .num_nodes = arguments.num_nodes,
+             .num_nodes = trial.num_nodes,
              .strategy = "ddp",
              .max_steps = 1,
              .logger = false,
@@ -103,7 +72,7 @@ Report simulate_job(const CheckArguments& arguments, const JobFile& job) {
   };
   const test::ScratchFolder folder;
   Report report =
-      test::simulate(job.cluster, job.launch, program, {.working_directory = folder.path()});
+      test::simulate(job.cluster, trial.launch, program, {.working_directory = folder.path()});
   if (report.outcome != Outcome::kCompleted) {
     const std::string prefix = fmt::format("{}: ", to_string(report.outcome));
     report.message.insert(
@@ -113,32 +82,109 @@ Report simulate_job(const CheckArguments& arguments, const JobFile& job) {
       report.message += "\nThe program is taken to want every GPU. If it does not, add --devices.";
     }
   }
-  note_assumptions(arguments, job, report);
+  for (test::Finding& finding : report.findings) {
+    // More processes would break a program that drives several GPUs from each.
+    if (finding.code == "idle_gpus" && job.program_kind != test::ProgramKind::kCompiled) {
+      finding.message = finding.message.substr(0, finding.message.find(". ")) +
+                        ", unless a process drives several.";
+    }
+  }
   return report;
+}
+
+test::JobFileOptions options_of(const CheckArguments& arguments) {
+  test::JobFileOptions options{.sbatch_options = arguments.sbatch,
+                               .gpus_per_node = arguments.gpus_per_node,
+                               .arguments = arguments.arguments};
+  for (const std::string& variable : arguments.variables) {
+    const size_t equals = variable.find('=');
+    if (equals == 0 || equals == std::string::npos) {
+      throw MisconfigurationError(fmt::format("--set needs NAME=VALUE, but got \"{}\".", variable));
+    }
+    options.variables[variable.substr(0, equals)] = variable.substr(equals + 1);
+  }
+  return options;
+}
+
+/// Such as "2 nodes, 2 tasks, 8 GPUs, 8 ranks, started by srun and torchrun".
+std::string layout_of(const JobFile& job, const Report& report) {
+  int64_t gpus = 0;
+  for (const auto& of_node : job.launch.allocated_gpus) gpus += std::ssize(of_node);
+  std::string launchers = fmt::format("{}", fmt::join(job.launchers, " and "));
+  if (launchers.empty()) launchers = runs_in_pods(job) ? "Kubernetes" : "the script";
+  return fmt::format("{}, {}, {}, {}, started by {}",
+                     internal::counted(std::ssize(job.cluster.nodes), "node"),
+                     internal::counted(job.tasks, "task"), internal::counted(gpus, "GPU"),
+                     internal::counted(report.world_size, "rank"), launchers);
+}
+
+struct Answer {
+  Verdict verdict = Verdict::kUnknown;
+  Report report;
+  std::string layout;  ///< Of a job that works.
+};
+
+Answer undecided(const std::string& message, const std::vector<Warning>& warnings) {
+  Answer answer{.report = {.message = "cannot tell: " + message}};
+  for (const auto& [code, text] : warnings) {
+    if (text != message) answer.report.findings.push_back({.code = code, .message = text});
+  }
+  return answer;
+}
+
+Answer judge(const CheckArguments& arguments) {
+  const test::JobFileOptions options = options_of(arguments);
+  JobFile job;
+  try {
+    job = test::read_job_file(arguments.file, options);
+  } catch (const test::UndecidedJobError& error) {
+    return undecided(error.what(), error.warnings());
+  } catch (const test::JobFileError& error) {
+    return {Verdict::kFail, test::internal::refused(error)};
+  }
+  const Trial trial = plan_trial(arguments, job);
+  if (!trial.undecided.empty()) return undecided(trial.undecided, job.launch.warnings);
+  const Report report = simulate_trial(arguments, job, trial);
+  if (report.outcome == Outcome::kCompleted)
+    return {Verdict::kPass, report, layout_of(job, report)};
+  if (trial.doubt.empty()) return {Verdict::kFail, report};
+  return undecided(
+      fmt::format("{}\n{}", report.message.substr(report.message.find(": ") + 2), trial.doubt),
+      trial.launch.warnings);
+}
+
+void print_json(const CheckArguments& arguments, const Answer& answer, std::ostream& out) {
+  const bool unknown = answer.verdict == Verdict::kUnknown;
+  const std::string_view outcome = unknown ? "unknown" : to_string(answer.report.outcome);
+  test::ScenarioResult result{.name = std::filesystem::path(arguments.file).filename(),
+                              .file = arguments.file,
+                              .report = answer.report};
+  if (answer.verdict != Verdict::kPass)
+    result.unmet = {fmt::format("outcome: expected completed, got {}", outcome)};
+  auto reports = nlohmann::ordered_json::parse(test::to_json({result}));
+  reports[0]["outcome"] = outcome;
+  reports[0]["verdict"] = unknown ? "unknown" : result.passed() ? "works" : "broken";
+  reports[0]["layout"] = answer.layout;
+  out << reports.dump(2) << '\n';
 }
 
 }  // namespace
 
 int check_command(const CheckArguments& arguments, std::ostream& out) {
-  test::ScenarioResult result{.name = std::filesystem::path(arguments.file).filename(),
-                              .file = arguments.file};
-  try {
-    const JobFile job = test::read_job_file(arguments.file);
-    result.report = simulate_job(arguments, job);
-  } catch (const test::JobFileError& error) {
-    result.report = test::internal::refused(error);
-  }
-  if (result.report.outcome != Outcome::kCompleted) {
-    result.unmet = {
-        fmt::format("outcome: expected completed, got {}", to_string(result.report.outcome))};
-  }
+  const Answer answer = judge(arguments);
   if (arguments.json) {
-    out << test::to_json({result});
+    print_json(arguments, answer, out);
+  } else if (answer.verdict == Verdict::kUnknown) {
+    out << label(answer.verdict) << arguments.file << '\n';
+    for (const test::Finding& finding : answer.report.findings) out << finding << '\n';
+    out << answer.report.message << '\n';
   } else {
-    out << label(result.passed() ? Verdict::kPass : Verdict::kFail) << arguments.file << '\n'
-        << result.report;
+    out << label(answer.verdict) << arguments.file << (answer.layout.empty() ? "" : ": ")
+        << answer.layout << '\n'
+        << answer.report;
   }
-  return result.passed() ? kAsExpected : kNotAsExpected;
+  if (answer.verdict == Verdict::kUnknown) return kCannotTell;
+  return answer.verdict == Verdict::kPass ? kAsExpected : kNotAsExpected;
 }
 
 }  // namespace lockstep::tools

@@ -1,12 +1,15 @@
 #include "lockstep/tools/check_command.h"
 
+#include <algorithm>
 #include <fstream>
+#include <iomanip>
 #include <sstream>
 
 #include <gmock/gmock.h>
 #include <nlohmann/json.hpp>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/internal/text.h"
 
 namespace lockstep::tools {
 namespace {
@@ -29,7 +32,7 @@ json check(CheckArguments arguments) {
   std::ostringstream out;
   const int status = check_command(arguments, out);
   json report = json::parse(out.str()).at(0);
-  EXPECT_EQ(status, report["outcome"] == "completed" ? 0 : 1);
+  EXPECT_EQ(status, report["outcome"] == "completed" ? 0 : report["outcome"] == "unknown" ? 3 : 1);
   EXPECT_EQ(report["passed"], status == 0);
   return report;
 }
@@ -63,10 +66,10 @@ TEST(Check, ASoundJobHasOneRankOnEachGpu) {
 
 TEST(Check, TooFewTasksAreNamedWithTheLineAndTheFix) {
   EXPECT_THAT(
-      message_of({sample("one_task_four_gpus.sbatch")}),
+      message_of({.file = sample("one_task_four_gpus.sbatch"), .devices = "4"}),
       AllOf(HasSubstr(".sbatch:2: "), HasSubstr("needs 4"), HasSubstr("--ntasks-per-node=4")));
   EXPECT_THAT(
-      message_of({sample("one_task_per_node.sbatch")}),
+      message_of({.file = sample("one_task_per_node.sbatch"), .devices = "8"}),
       AllOf(HasSubstr(".sbatch:3: "), HasSubstr("needs 16"), HasSubstr("--ntasks-per-node=8")));
   EXPECT_THAT(message_of({script("#SBATCH -N2 --ntasks-per-node=2 --gres=gpu:2\n\n./train")}),
               AllOf(HasSubstr("job.sh:4: "), HasSubstr("Put srun before")));
@@ -81,8 +84,8 @@ TEST(Check, TheLineIsThatOfTheSettingInForce) {
 }
 
 TEST(Check, WarningsComeWithARefusalToo) {
-  const json report = check({sample("wrong_letter_case.sbatch")});
-  EXPECT_EQ(report["outcome"], "misconfigured");
+  const json report = check({.file = sample("wrong_letter_case.sbatch"), .devices = "2"});
+  EXPECT_EQ(report["passed"], false);
   EXPECT_THAT(report["findings"].dump(),
               AllOf(HasSubstr("ignored_directive"), HasSubstr("$HEAD_NODE")));
   const json refused = check({script("# SBATCH -N2\nsrun torchrun --nnodes=2 train.py")});
@@ -106,6 +109,80 @@ TEST(Check, SaysWhereTheProgramsArgumentsDisagreeWithItsAssumptions) {
   EXPECT_THAT(
       check({script("#SBATCH --gres=gpu:4\n./train --devices 8 --num_nodes=2")})["findings"].dump(),
       AllOf(HasSubstr("add --devices '8'"), HasSubstr("add --num-nodes 2")));
+}
+
+/// Fills in what a row of expected.tsv gives as options, which are written as for a shell.
+void add_options(const std::string& options, CheckArguments& arguments) {
+  std::istringstream words(options);
+  for (std::string flag, value; words >> flag >> std::quoted(value);) {
+    if (flag == "--sbatch") arguments.sbatch = value;
+    if (flag == "--gpus-per-node") arguments.gpus_per_node = std::stoi(value);
+    if (flag == "--set") arguments.variables.push_back(value);
+    if (flag == "--") arguments.arguments.push_back(value);
+  }
+}
+
+TEST(Check, EachKindOfJobFileGetsItsVerdictAndSize) {
+  std::ifstream table(sample("verdicts/expected.tsv"));
+  std::string row;
+  std::getline(table, row);
+  int rows = 0;
+  for (; std::getline(table, row); ++rows) {
+    SCOPED_TRACE(row);
+    const auto cells = internal::split(row, '\t');
+    CheckArguments arguments{sample("verdicts/" + std::string(cells.at(0)))};
+    add_options(std::string(cells.at(3)), arguments);
+    const json report = check(arguments);
+    const auto allowed = internal::split(cells.at(1), '|');
+    std::string verdict = report["verdict"];
+    if (verdict == "works") {
+      const bool warns = !report["findings"].empty() && std::ranges::count(allowed, "warn") > 0;
+      verdict = warns ? "warn" : "ok";
+      EXPECT_EQ(report["world_size"].dump(), cells.at(2));
+    }
+    EXPECT_THAT(allowed, ::testing::Contains(verdict)) << report["message"];
+  }
+  EXPECT_EQ(rows, 42);
+}
+
+TEST(Check, AnOrdinaryLaunchDrawsNoWarning) {
+  for (const char* name : {"usage_comment.sh", "tune_run.sh", "second_script.sh",
+                           "deepspeed_hostfile.sh", "mpich_ppn.sh", "trainjob.yaml"}) {
+    EXPECT_EQ(check({sample("verdicts/") + name})["findings"].dump(), "[]") << name;
+  }
+}
+
+TEST(Check, OneProcessForSeveralGpusIsUpToTheProgram) {
+  const std::string file = sample("one_task_per_node.sbatch");
+  const json open = check({file});
+  EXPECT_EQ(open["verdict"], "unknown");
+  EXPECT_THAT(open["message"].get<std::string>(),
+              AllOf(HasSubstr("--spawns"), HasSubstr("--devices 8")));
+  EXPECT_EQ(check({.file = file, .spawns = true})["world_size"], 16);
+  EXPECT_EQ(check({.file = file, .devices = "8"})["verdict"], "broken");
+}
+
+TEST(Check, MoreRanksThanGpusIsBrokenWhereTheyFormOneJob) {
+  const std::string request = "#SBATCH -N1 -n4 --gres=gpu:2\n";
+  EXPECT_EQ(check({script(request + "torchrun --nproc-per-node 4 t.py")})["verdict"], "broken");
+  EXPECT_EQ(check({script(request + "export WORLD_SIZE=4\nsrun python t.py")})["verdict"],
+            "broken");
+  EXPECT_EQ(check({script(request + "srun python t.py")})["verdict"], "unknown");
+}
+
+TEST(Check, AVariableNeedsANameAndAValue) {
+  std::ostringstream out;
+  EXPECT_THROW(check_command({.file = sample("tasks_per_node.sbatch"), .variables = {"A"}}, out),
+               MisconfigurationError);
+}
+
+TEST(Check, APassStartsWithTheLayout) {
+  std::ostringstream out;
+  check_command({sample("verdicts/tune_run.sh")}, out);
+  EXPECT_THAT(
+      out.str(),
+      ContainsRegex(
+          "^PASS [^\n]*: 2 nodes, 2 tasks, 8 GPUs, 8 ranks, started by srun and tune run\n"));
 }
 
 TEST(Check, PrintsWhereEachRankLands) {

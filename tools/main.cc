@@ -86,18 +86,29 @@ void add_explore(CLI::App& app, int& status) {
       [arguments, &status] { status = simulating([&] { return explore_command(*arguments); }); });
 }
 
-void add_check(CLI::App& app, int& status) {
+void add_check(CLI::App& app, const std::vector<std::string>& script_arguments, int& status) {
   const auto arguments = std::make_shared<CheckArguments>();
   CLI::App* check =
-      app.add_subcommand("check", "Simulate the launch of an sbatch script or a PyTorchJob");
+      app.add_subcommand("check", "Simulate the launch of a batch script or a Kubernetes job");
+  check->usage("lockstep check FILE [OPTIONS] [-- ARGUMENTS...]");
+  check->footer(
+      "The exit status is 0 if the job works, 1 if it is broken, and 3 if that cannot be told.");
   check->add_option("FILE", arguments->file, "The script or manifest, which is never run")
       ->required();
-  check->add_option("--devices", arguments->devices,
-                    "The program's devices; by default all allocated");
+  check->add_option("--sbatch", arguments->sbatch, "The options that sbatch is given")
+      ->type_name("OPTIONS");
+  check->add_option("--gpus-per-node", arguments->gpus_per_node, "What a node of the cluster has")
+      ->check(CLI::Range(1, 64));
+  check->add_option("--set", arguments->variables, "A variable that the job gets from elsewhere")
+      ->type_name("NAME=VALUE")
+      ->allow_extra_args(false);
+  check->add_flag("--spawns", arguments->spawns, "The program starts a worker for each GPU itself");
+  check->add_option("--devices", arguments->devices, "The devices of the program's Trainer");
   check->add_option("--num-nodes", arguments->num_nodes, "The program's num_nodes")
       ->check(CLI::Range(1, 65536));
   check->add_flag("--json", arguments->json, "Print the report as JSON, and nothing else");
-  check->callback([arguments, &status] {
+  check->callback([arguments, &script_arguments, &status] {
+    arguments->arguments = script_arguments;
     status = simulating([&] { return check_command(*arguments, std::cout); });
   });
 }
@@ -156,13 +167,15 @@ void add_simulate(CLI::App& app, const std::vector<std::string>& command, int& s
   });
 }
 
-// Takes the words after the `--` of `launch` or `simulate` off the end, since CLI11 would split a
-// word like [a,b].
+// Takes the words after the `--` of `check`, `launch` or `simulate` off the end, since CLI11 would
+// split a word like [a,b].
 std::vector<std::string> take_program(int& count, char** arguments) {
   char** const end = arguments + count;
   char** const dashes = std::find(arguments, end, std::string_view("--"));
   if (dashes == end) return {};
-  if (const std::string_view name = arguments[1]; name != "launch" && name != "simulate") return {};
+  if (const std::string_view name = arguments[1];
+      name != "check" && name != "launch" && name != "simulate")
+    return {};
   count = static_cast<int>(dashes - arguments);
   return {dashes + 1, end};
 }
@@ -187,9 +200,9 @@ int dispatch(int count, char** arguments) {
   int status = kAsExpected;
   add_run(app, status);
   add_explore(app, status);
-  add_check(app, status);
-  add_explain(app, status);
   const std::vector<std::string> program = take_program(count, arguments);
+  add_check(app, program, status);
+  add_explain(app, status);
   add_simulate(app, program, status);
   add_launch(app, program, status);
   add_capture(app);

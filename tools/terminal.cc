@@ -99,7 +99,8 @@ internal::Ending supervise(const std::function<int()>& command) {
 std::string label(Verdict verdict) {
   const auto [word, colour] = verdict == Verdict::kPass   ? std::pair("PASS", 32)
                               : verdict == Verdict::kFail ? std::pair("FAIL", 31)
-                                                          : std::pair("SKIP", 33);
+                              : verdict == Verdict::kSkip ? std::pair("SKIP", 33)
+                                                          : std::pair("UNKNOWN", 33);
   const char* unwanted = std::getenv("NO_COLOR");
   const bool plain = ::isatty(STDOUT_FILENO) == 0 || (unwanted != nullptr && *unwanted != '\0');
   return plain ? fmt::format("{} ", word) : fmt::format("\033[1;{}m{}\033[0m ", colour, word);

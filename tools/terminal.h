@@ -6,9 +6,10 @@
 
 namespace lockstep::tools {
 
-enum class Verdict { kPass, kFail, kSkip };
+enum class Verdict { kPass, kFail, kSkip, kUnknown };
 
-/// "PASS ", "FAIL " or "SKIP ". Coloured if standard output is a terminal and NO_COLOR is not set.
+/// "PASS ", "FAIL ", "SKIP " or "UNKNOWN ". Coloured if standard output is a terminal and NO_COLOR
+/// is not set.
 std::string label(Verdict verdict);
 
 /// Returns what `command` does. Throws IoError, with the cause, if some of what it wrote to

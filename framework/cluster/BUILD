@@ -30,6 +30,7 @@ lockstep_library(
     name = "cluster",
     srcs = [
         "cluster_environment.cc",
+        "deepspeed.cc",
         "kubeflow.cc",
         "local.cc",
         "lsf.cc",

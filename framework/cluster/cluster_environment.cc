@@ -25,6 +25,7 @@ std::vector<std::string> ClusterEnvironment::requeue_command(const Machine& /*ma
 std::shared_ptr<const ClusterEnvironment> detect_environment(const Machine& machine) {
   if (machine.env(internal::kSelfLaunched)) return std::make_shared<LocalEnvironment>();
   if (TorchrunEnvironment::detect(machine)) return std::make_shared<TorchrunEnvironment>();
+  if (DeepSpeedEnvironment::detect(machine)) return std::make_shared<DeepSpeedEnvironment>();
   // jsrun sets Open MPI's variables beside its own, which say more.
   const bool lsf = LsfEnvironment::detect(machine);
   if (MpiEnvironment::detect(machine) && !lsf) return std::make_shared<MpiEnvironment>();

@@ -42,6 +42,16 @@ class TorchrunEnvironment : public ClusterEnvironment {
   std::vector<std::string> requeue_command(const Machine& machine) const override;
 };
 
+/// Workers of DeepSpeed's launcher.
+class DeepSpeedEnvironment : public ClusterEnvironment {
+ public:
+  static bool detect(const Machine& machine);
+  std::string name() const override { return "deepspeed"; }
+  ClusterFacts read(const Machine& machine) const override;
+  std::string how_to_get_processes(int per_node) const override;
+  std::vector<std::string> requeue_command(const Machine& machine) const override;
+};
+
 /// The pods of a PyTorchJob, each of which runs the program once.
 class KubeflowEnvironment : public ClusterEnvironment {
  public:
@@ -52,7 +62,8 @@ class KubeflowEnvironment : public ClusterEnvironment {
   std::string how_to_get_nodes(int nodes) const override;
 };
 
-/// Ranks of Open MPI's mpirun. Only its variables are read: the program need not link MPI.
+/// Ranks of mpirun: Open MPI's, MPICH's, Intel's or Cray's. Only its variables are read: the
+/// program need not link MPI.
 class MpiEnvironment : public ClusterEnvironment {
  public:
   static bool detect(const Machine& machine);

@@ -164,5 +164,34 @@ TEST(Lsf, ReadsARankFileWithDosLineEndsOnAHostWithADomain) {
   EXPECT_EQ(facts.num_nodes, 2);
 }
 
+TEST(Torchrun, NotesSlurmsRanksOnlyWhereItsTasksAreNotTheAgents) {
+  const Variables first = with(torchrun(), {{"RANK", "0"}, {"GROUP_WORLD_SIZE", "2"}});
+  EXPECT_THAT(facts_of(with(first, {{"SLURM_NTASKS", "2"}})).warnings, IsEmpty());
+  EXPECT_EQ(facts_of(with(first, {{"SLURM_NTASKS", "4"}})).warnings.at(0).code,
+            "outer_launcher_ignored");
+}
+
+TEST(DeepSpeed, ItsRanksWinOverThoseOfSlurm) {
+  const ClusterFacts facts = facts_of(with(slurm(), {{"RANK", "3"},
+                                                     {"LOCAL_RANK", "1"},
+                                                     {"WORLD_SIZE", "4"},
+                                                     {"LOCAL_SIZE", "2"},
+                                                     {"CROSS_RANK", "1"},
+                                                     {"CROSS_SIZE", "2"}}));
+  EXPECT_EQ(facts.global_rank, 3);
+  EXPECT_EQ(facts.node_rank, 1);
+  EXPECT_EQ(facts.local_world_size, 2);
+}
+
+TEST(Mpi, HydrasRanksMeetOnSlurmsFirstHost) {
+  const Variables pmi = {{"PMI_RANK", "3"}, {"PMI_SIZE", "4"}};
+  EXPECT_EQ(detected(with(slurm(), pmi)), "slurm");
+  const Variables hydra = with(pmi, {{"MPI_LOCALRANKID", "1"}, {"MPI_LOCALNRANKS", "2"}});
+  EXPECT_THAT(facts_of(hydra).obstacle, HasSubstr("-genv MASTER_ADDR"));
+  const ClusterFacts facts = facts_of(with(hydra, {{"SLURM_JOB_NODELIST", "n[1-2]"}}));
+  EXPECT_EQ(facts.main_address, "n1");
+  EXPECT_EQ(facts.node_rank, 1);
+}
+
 }  // namespace
 }  // namespace lockstep

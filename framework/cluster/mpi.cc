@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/cluster/environments.h"
+#include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/cluster/internal/variables.h"
 #include "lockstep/framework/internal/text.h"
 
@@ -42,21 +43,42 @@ std::optional<int> node_from_ranks(int rank, int local_rank, int size, int local
   return std::nullopt;
 }
 
-}  // namespace
+/// The variables in which one MPI's launcher tells a rank who it is.
+struct Dialect {
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+  const char* local_size;
+};
 
-bool MpiEnvironment::detect(const Machine& machine) {
-  return internal::all_set(machine, {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"});
+constexpr Dialect kOpenMpi = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                              "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"};
+constexpr Dialect kHydra = {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
+constexpr Dialect kCray = {"PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"};
+
+const Dialect* find_dialect(const Machine& machine) {
+  if (internal::all_set(machine, {kOpenMpi.rank, kOpenMpi.size})) return &kOpenMpi;
+  // srun sets PMI's variables too, for a program that links MPI.
+  if (internal::all_set(machine, {kHydra.rank, kHydra.size, kHydra.local_rank})) return &kHydra;
+  const bool cray = internal::all_set(machine, {kCray.rank, kCray.size, kCray.local_rank});
+  return cray && !machine.env("SLURM_STEP_ID") ? &kCray : nullptr;
 }
 
+}  // namespace
+
+bool MpiEnvironment::detect(const Machine& machine) { return find_dialect(machine) != nullptr; }
+
 ClusterFacts MpiEnvironment::read(const Machine& machine) const {
-  const int rank = internal::require_index(machine, "OMPI_COMM_WORLD_RANK", "mpirun");
-  const int size = internal::require_count(machine, "OMPI_COMM_WORLD_SIZE", "mpirun");
+  const Dialect* found = find_dialect(machine);
+  const Dialect& names = found != nullptr ? *found : kOpenMpi;
+  const int rank = internal::require_index(machine, names.rank, "mpirun");
+  const int size = internal::require_count(machine, names.size, "mpirun");
   ClusterFacts facts{
       .creates_processes_externally = true,
       .global_rank = rank,
-      .local_rank = internal::require_index(machine, "OMPI_COMM_WORLD_LOCAL_RANK", "mpirun"),
+      .local_rank = internal::require_index(machine, names.local_rank, "mpirun"),
       .world_size = size,
-      .local_world_size = internal::read_count(machine, {"OMPI_COMM_WORLD_LOCAL_SIZE"}),
+      .local_world_size = internal::read_count(machine, {names.local_size}),
       .main_address = internal::read_main_address(machine),
       .main_port = internal::read_main_port(machine),
   };
@@ -87,16 +109,23 @@ ClusterFacts MpiEnvironment::read(const Machine& machine) const {
   if (!facts.main_address && mpirun && !rank_zero_is_elsewhere) {
     facts.main_address = mpirun->address;
   }
+  const bool open_mpi = &names == &kOpenMpi;
+  if (const auto hosts = machine.env("SLURM_JOB_NODELIST");
+      hosts && !facts.main_address && !open_mpi) {
+    facts.main_address = first_host(*hosts);
+  }
   if (!facts.main_address && facts.local_world_size) {
-    facts.obstacle =
+    facts.obstacle = fmt::format(
         "The job spans several nodes, and mpirun does not say where rank 0 is. Add "
-        "-x MASTER_ADDR=<the first host> to the mpirun command.";
+        "{} MASTER_ADDR=<the first host> to the mpirun command.",
+        open_mpi ? "-x" : "-genv");
   }
   return facts;
 }
 
 std::string MpiEnvironment::how_to_get_processes(int per_node) const {
-  return fmt::format("run mpirun with --map-by ppr:{}:node", per_node);
+  return fmt::format("run mpirun with --map-by ppr:{0}:node (with MPICH or Intel MPI, -ppn {0})",
+                     per_node);
 }
 
 std::vector<std::string> MpiEnvironment::requeue_command(const Machine& machine) const {

@@ -26,7 +26,9 @@ ClusterFacts TorchrunEnvironment::read(const Machine& machine) const {
       .main_port = internal::read_main_port(machine),
   };
   facts.allocated_gpus = read_index(machine, {"SLURM_GPUS_ON_NODE"});
-  if (facts.global_rank == 0 && machine.env("SLURM_NTASKS")) {
+  // One task for each agent is how torchrun is meant to run under Slurm.
+  const auto tasks = machine.env("SLURM_NTASKS");
+  if (facts.global_rank == 0 && tasks && tasks != std::to_string(facts.num_nodes.value_or(1))) {
     facts.warnings.push_back(
         {"outer_launcher_ignored",
          "torchrun runs inside a Slurm job. Its ranks are used, and Slurm's SLURM_PROCID and "

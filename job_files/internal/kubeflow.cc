@@ -11,7 +11,6 @@ using lockstep::internal::counted;
 
 Variables operator_variables(const PyTorchJob& job, int pods, int rank) {
   Variables env = job.elastic.value_or(Variables{});
-  env["KUBERNETES_PORT"] = "tcp://127.0.0.1:443";
   env["PYTHONUNBUFFERED"] = "0";
   env.emplace("PET_NPROC_PER_NODE", job.nproc_per_node);
   env.emplace("PET_NNODES", std::to_string(job.elastic ? job.workers.count : pods));
@@ -29,32 +28,74 @@ Variables operator_variables(const PyTorchJob& job, int pods, int rank) {
   return env;
 }
 
+void add_pod(std::string name, int index, const Replicas& replicas, Variables env,
+             std::vector<Pod>& pods) {
+  constexpr int64_t kMaxBytes = int64_t{32} << 20;
+  int64_t bytes = 0;
+  for (const auto& [variable, value] : replicas.env)
+    bytes += 100 + std::ssize(variable) + std::ssize(value);
+  for (const Word& word : replicas.command) bytes += 50 + std::ssize(word.text);
+  bytes += 400 * (std::ssize(replicas.index_variables) + std::ssize(replicas.name_variables));
+  if (pods.size() == kMaxProcesses || bytes * std::ssize(pods) > kMaxBytes) {
+    cannot_tell(
+        replicas.line,
+        "The job is above the limit of {} pods, or of 32 MiB for their commands and variables.",
+        kMaxProcesses);
+  }
+  env["KUBERNETES_PORT"] = "tcp://127.0.0.1:443";
+  for (const std::string& variable : replicas.index_variables)
+    env.emplace(variable, std::to_string(index));
+  for (const std::string& variable : replicas.name_variables) env.emplace(variable, name);
+  const Variables own = env;
+  for (const auto& [variable, value] : replicas.env) {
+    env.emplace(variable, value.find("$(") == std::string::npos || replicas.index_variables.empty()
+                              ? value
+                              : substitute(value, own));
+  }
+  pods.push_back({std::move(name), replicas.gpus, std::move(env), replicas.command, replicas.line});
+}
+
 }  // namespace
 
-Launch create_pods(const PyTorchJob& job, const Cluster& cluster) {
-  const int pods = job.master.count + job.workers.count;
-  if (pods > std::ssize(cluster.nodes)) {
-    refuse(job.workers.line, "The job has {}, one for each node, but the cluster has {}.",
-           counted(pods, "pod"), counted(std::ssize(cluster.nodes), "node"));
+std::vector<Pod> pods_of(const PyTorchJob& job) {
+  const int count = job.master.count + job.workers.count;
+  std::vector<Pod> pods;
+  for (const auto& [role, replicas] :
+       {std::pair{"master", &job.master}, {"worker", &job.workers}}) {
+    for (int i = 0; i < replicas->count; ++i) {
+      add_pod(fmt::format("{}-{}-{}", job.name, role, i), i, *replicas,
+              operator_variables(job, count, static_cast<int>(pods.size())), pods);
+    }
+  }
+  return pods;
+}
+
+void add_indexed_pods(const std::string& job, const Replicas& replicas, std::vector<Pod>& pods) {
+  for (int i = 0; i < replicas.count; ++i) {
+    add_pod(fmt::format("{}-{}", job, i), i, replicas,
+            {{"JOB_COMPLETION_INDEX", std::to_string(i)}}, pods);
+  }
+}
+
+Launch schedule(const std::vector<Pod>& pods, const Cluster& cluster) {
+  if (pods.size() > cluster.nodes.size()) {
+    refuse(pods.back().line, "The job has {}, one for each node, but the cluster has {}.",
+           counted(std::ssize(pods), "pod"), counted(std::ssize(cluster.nodes), "node"));
   }
   Launch launch;
   launch.allocated_gpus.resize(cluster.nodes.size());
-  for (int pod = 0; pod < pods; ++pod) {
-    const bool is_master = pod < job.master.count;
-    const Replicas& replicas = is_master ? job.master : job.workers;
-    const Node& node = cluster.nodes[pod];
-    if (replicas.gpus > node.gpus) {
-      refuse(replicas.line, "A pod asks for {}, but {} has {}, so it is never scheduled.",
-             counted(*replicas.gpus, "GPU"), node.name, node.gpus);
+  for (int i = 0; i < std::ssize(pods); ++i) {
+    const Pod& pod = pods[i];
+    const Node& node = cluster.nodes[i];
+    if (pod.gpus > node.gpus) {
+      refuse(pod.line, "A pod asks for {}, but {} has {}, so it is never scheduled.",
+             counted(*pod.gpus, "GPU"), node.name, node.gpus);
     }
-    launch.allocated_gpus[pod] = consecutive(replicas.gpus.value_or(node.gpus));
-    ProcessSpec process{pod, operator_variables(job, pods, pod), launch.allocated_gpus[pod]};
-    process.env.insert(replicas.env.begin(), replicas.env.end());
+    launch.allocated_gpus[i] = consecutive(pod.gpus.value_or(node.gpus));
+    ProcessSpec process{i, pod.env, launch.allocated_gpus[i]};
     process.env.insert(cluster.env.begin(), cluster.env.end());
     launch.processes.push_back(std::move(process));
-    launch.host_aliases[is_master ? job.name + "-master-0"
-                                  : fmt::format("{}-worker-{}", job.name, pod - job.master.count)] =
-        pod;
+    launch.host_aliases[pod.name] = i;
   }
   return launch;
 }
@@ -75,7 +116,7 @@ std::string substitute(std::string_view text, const Variables& env) {
     }
     result += value;
     if (result.size() > kMaxLength)
-      refuse(0, "A value grows past the limit of {} bytes.", kMaxLength);
+      cannot_tell(0, "A value grows past the limit of {} bytes.", kMaxLength);
     text.remove_prefix(used);
   }
   return result;

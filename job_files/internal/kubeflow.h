@@ -1,4 +1,5 @@
-// The pods that Kubeflow's training operator (v1) makes for a PyTorchJob.
+// The pods that Kubernetes' controllers make: Kubeflow's for a PyTorchJob or a TrainJob, and
+// JobSet's.
 #pragma once
 
 #include <optional>
@@ -15,6 +16,9 @@ struct Replicas {
   std::optional<int> gpus;  ///< Unset means all of the node's.
   int port = 23456;
   Variables env;
+  /// Variables that get the pod's index in its job, and its name.
+  std::vector<std::string> index_variables;
+  std::vector<std::string> name_variables;
   Words command;  ///< Empty for the image's own. $(NAME) is not yet replaced.
   int line = 0;
 };
@@ -28,8 +32,22 @@ struct PyTorchJob {
   std::optional<Variables> elastic;
 };
 
-/// One pod on each node, the master first.
-Launch create_pods(const PyTorchJob& job, const Cluster& cluster);
+struct Pod {
+  std::string name;
+  std::optional<int> gpus;
+  Variables env;
+  Words command;
+  int line = 0;
+};
+
+/// The master first.
+std::vector<Pod> pods_of(const PyTorchJob& job);
+
+/// Adds those of one indexed Job, named "<job>-0" and so on.
+void add_indexed_pods(const std::string& job, const Replicas& replicas, std::vector<Pod>& pods);
+
+/// One pod on each node.
+Launch schedule(const std::vector<Pod>& pods, const Cluster& cluster);
 
 /// Replaces $(NAME) as Kubernetes does: an unknown name stays as it is, and $$ is one $.
 std::string substitute(std::string_view text, const Variables& env);

@@ -1,207 +1,183 @@
 #include "lockstep/job_files/internal/manifest.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
-#include <fmt/ranges.h>
 #include <yaml-cpp/depthguard.h>
-#include <yaml-cpp/yaml.h>
 
-#include "lockstep/framework/internal/text.h"
-#include "lockstep/job_files/internal/refusal.h"
+#include "lockstep/job_files/internal/yaml_field.h"
 
 namespace lockstep::test::launchers {
 namespace {
 
 using lockstep::internal::lower_case;
 
-/// A node that may be absent. Only what is asked for is visited, so aliases are never expanded.
-class Field {
- public:
-  Field(std::optional<YAML::Node> node, std::string name)
-      : node_(std::move(node)), name_(std::move(name)) {}
-
-  explicit operator bool() const { return node_ && !node_->IsNull(); }
-  int line() const { return node_ ? node_->Mark().line + 1 : 0; }
-  bool is_map() const { return node_ && node_->IsMap(); }
-
-  Field operator[](const std::string& key) const {
-    if (!*this) return {std::nullopt, key};
-    if (!is_map()) refuse(line(), "{} must be a map of keys and values.", name_);
-    int merges_left = 64;
-    return {find(*node_, key, merges_left), key};
+std::string with_given(std::string_view text, Surroundings& world) {
+  std::string result;
+  for (size_t at = 0; (at = text.find('$')) != std::string_view::npos;) {
+    result += text.substr(0, at);
+    text.remove_prefix(at);
+    const size_t braces = text.starts_with("${") ? 1 : 0;
+    const std::string name(text.substr(1 + braces, name_length(text.substr(1 + braces))));
+    const auto given = world.given.find(name);
+    const bool replaced = given != world.given.end() &&
+                          (braces == 0 || text.substr(2 + name.size()).starts_with('}'));
+    result += replaced ? given->second : "$";
+    if (replaced) world.budget.spend(std::ssize(given->second), 0);
+    text.remove_prefix(replaced ? 1 + name.size() + 2 * braces : 1);
   }
+  return result += text;
+}
 
-  std::vector<Field> items() const {
-    constexpr size_t kMaxItems = 1024;
-    if (!*this) return {};
-    if (!node_->IsSequence()) refuse(line(), "{} must be a list.", name_);
-    if (node_->size() > kMaxItems) refuse(line(), "{} has more than {} items.", name_, kMaxItems);
-    std::vector<Field> fields;
-    for (const YAML::Node& item : *node_) fields.emplace_back(item, "An item of " + name_);
-    return fields;
+std::vector<Field> read_objects(const std::string& text) {
+  std::vector<YAML::Node> documents;
+  try {
+    documents = YAML::LoadAll(text);
+  } catch (const YAML::DeepRecursion& error) {
+    cannot_tell(error.mark.line + 1, "Lists and maps nest more than {} deep.", error.depth());
+  } catch (const YAML::Exception& error) {
+    refuse(error.mark.line + 1, "This is not valid YAML: {}.", error.msg);
   }
-
-  std::vector<std::pair<std::string, int>> keys() const {
-    std::vector<std::pair<std::string, int>> found;
-    if (!is_map()) return found;
-    for (const auto& entry : *node_)
-      found.emplace_back(entry.first.Scalar(), entry.first.Mark().line + 1);
-    return found;
-  }
-
-  /// For a map in which a mistyped key would silently change the job.
-  void allow_only(std::initializer_list<std::string_view> known) const {
-    for (const auto& [key, key_line] : keys()) {
-      if (key == "<<" || std::ranges::count(known, key) > 0) continue;
-      refuse(key_line, "Kubernetes does not know the key \"{}\" in {}, which takes {}.", key, name_,
-             fmt::join(known, ", "));
-    }
-  }
-
-  std::string text(const std::string& otherwise = "") const {
-    if (!*this) return otherwise;
-    if (!node_->IsScalar()) {
-      refuse(line(),
-             "{} must be a single value. If it is a template's placeholder, fill it in first.",
-             name_);
-    }
-    return node_->Scalar();
-  }
-
-  int number(int otherwise) const {
-    if (!*this) return otherwise;
-    const auto value = lockstep::internal::parse_integer(text());
-    if (!value || *value < 0 || *value > kMaxProcesses) {
-      refuse(
-          line(), "{} must be a whole number up to {}, but is \"{}\".{}", name_, kMaxProcesses,
-          text(),
-          text().find_first_of("$<") != std::string::npos ? " Fill in the placeholder first." : "");
-    }
-    return *value;
-  }
-
- private:
-  static std::optional<YAML::Node> find(const YAML::Node& map, const std::string& key,
-                                        int& merges_left) {
-    if (--merges_left < 0) refuse(map.Mark().line + 1, "A map merges more than 64 others.");
-    std::set<std::string> seen;
-    std::optional<YAML::Node> found;
-    std::vector<YAML::Node> merged;
-    for (const auto& entry : map) {
-      const std::string& name = entry.first.Scalar();
-      const int line = entry.first.Mark().line + 1;
-      if (!seen.insert(name).second) refuse(line, "The key \"{}\" appears twice. Keep one.", name);
-      if (name == key) {
-        found.emplace(entry.second);
-      } else if (lower_case(name) == lower_case(key)) {
-        refuse(line, "Kubernetes does not know the key \"{}\". Write {}.", name, key);
-      } else if (name == "<<" && entry.second.IsSequence()) {
-        for (const YAML::Node& item : entry.second) merged.push_back(item);
-      } else if (name == "<<") {
-        merged.push_back(entry.second);
-      }
-    }
-    if (found) return found;
-    for (const YAML::Node& other : merged) {
-      if (!other.IsMap()) continue;
-      if (auto inherited = find(other, key, merges_left)) return inherited;
-    }
-    return std::nullopt;
-  }
-
-  std::optional<YAML::Node> node_;
-  std::string name_;
-};
-
-Field find_job(const std::vector<YAML::Node>& documents) {
-  std::vector<Field> jobs;
+  std::vector<Field> objects;
   for (const YAML::Node& node : documents) {
     const Field document(node, "A document");
     if (!document.is_map()) continue;
     for (const Field& object :
          document["kind"].text() == "List" ? document["items"].items() : std::vector{document}) {
-      const std::string kind = object["kind"].text();
-      if (kind == "PyTorchJob") {
+      objects.push_back(object);
+    }
+  }
+  return objects;
+}
+
+Field find_job(const std::vector<Field>& objects) {
+  std::vector<Field> jobs;
+  for (const Field& object : objects) {
+    const std::string kind = object["kind"].text();
+    for (const char* known : {"PyTorchJob", "TrainJob", "JobSet"}) {
+      if (kind == known) {
         jobs.push_back(object);
-      } else if (lower_case(kind) == "pytorchjob") {
-        refuse(object["kind"].line(), "Kubernetes does not know the kind \"{}\". Write PyTorchJob.",
-               kind);
+      } else if (lower_case(kind) == lower_case(known)) {
+        refuse(object["kind"].line(), "Kubernetes does not know the kind \"{}\". Write {}.", kind,
+               known);
       }
     }
   }
-  if (jobs.empty())
-    refuse(0, "No document has \"kind: PyTorchJob\", the one kind that is simulated.");
-  if (jobs.size() > 1)
-    refuse(jobs[1].line(), "A second PyTorchJob starts here. Give each its own file.");
+  if (jobs.empty()) {
+    cannot_tell(
+        0, "No document has one of the kinds that are simulated: PyTorchJob, TrainJob and JobSet.");
+  }
+  if (jobs.size() > 1) {
+    cannot_tell(jobs[1].line(), "A second {} starts here. Check each in a file of its own.",
+                jobs[1]["kind"].text());
+  }
   return jobs.front();
 }
 
-/// It becomes part of each pod's host name.
+/// It becomes the name of a Service, and so must be a DNS-1035 label.
 std::string read_name(const Field& field) {
-  std::string name = field.text("job");
-  if (name.size() > 253 ||
-      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-.") != std::string::npos) {
+  const std::string name = field.text("job");
+  if (name.find_first_of("$<{") != std::string::npos) return "job";  // A placeholder.
+  if (name.empty() || name.size() > 63 || name.front() < 'a' || name.back() == '-' ||
+      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") != std::string::npos) {
     refuse(field.line(),
-           "Kubernetes refuses the name \"{}\". Use up to 253 lower-case letters, digits and '-'.",
+           "Kubernetes refuses the name \"{}\". Use up to 63 lower-case letters, digits and '-', "
+           "with a letter first.",
            name);
   }
   return name;
 }
 
-Field find_container(const Field& spec) {
-  for (const Field& container : spec["template"]["spec"]["containers"].items()) {
-    if (container["name"].text() == "pytorch") return container;
-  }
-  refuse(spec.line(),
-         "The operator refuses replicas with no container named \"pytorch\". Rename it.");
-}
-
-Replicas read_replicas(const Field& spec) {
-  if (!spec) return {};
-  const Field container = find_container(spec);
-  Replicas replicas{.count = spec["replicas"].number(1), .gpus = 0, .line = spec.line()};
+int read_gpus(const Field& resources, int otherwise) {
+  resources.allow_only({"claims", "limits", "requests"});
   for (const char* bound : {"requests", "limits"}) {
     for (const char* resource : {"nvidia.com/gpu", "amd.com/gpu"}) {
-      replicas.gpus = container["resources"][bound][resource].number(*replicas.gpus);
+      otherwise = resources[bound][resource].number(otherwise);
     }
   }
-  spec.allow_only({"replicas", "restartPolicy", "template"});
-  container["resources"].allow_only({"claims", "limits", "requests"});
-  for (const Field& port : container["ports"].items()) {
-    if (port["name"].text() == "pytorchjob-port")
-      replicas.port = port["containerPort"].number(replicas.port);
-  }
+  return otherwise;
+}
+
+/// Reads a container's variables and command over those that `replicas` has.
+void read_process(const Field& container, Replicas& replicas) {
   size_t bytes = 0;
   const auto bounded = [&](std::string text, int line) {
     bytes += text.size();
-    if (bytes > size_t{1} << 20) refuse(line, "A container's command and variables pass 1 MiB.");
+    if (bytes > size_t{1} << 20)
+      cannot_tell(line, "A container's command and variables pass 1 MiB.");
     return text;
   };
   for (const Field& variable : container["env"].items()) {
-    if (variable["valueFrom"]) continue;
-    replicas.env[variable["name"].text()] =
-        bounded(substitute(variable["value"].text(), replicas.env), variable.line());
+    const std::string name = bounded(variable["name"].text(), variable.line());
+    const std::string path = variable["valueFrom"]["fieldRef"]["fieldPath"].text();
+    if (path.ends_with("job-completion-index']") || path.ends_with("replica-index']")) {
+      replicas.index_variables.push_back(name);
+    } else if (path == "metadata.name" || path == "status.podIP") {
+      replicas.name_variables.push_back(name);
+    } else if (variable["valueFrom"]) {
+      replicas.env[name] = held_by(unknown("the valueFrom of " + name), name);
+    } else {
+      replicas.env[name] =
+          bounded(substitute(variable["value"].text(), replicas.env), variable.line());
+    }
   }
+  if (container["command"]) replicas.command.clear();
   for (const char* part : {"command", "args"}) {
     for (const Field& word : container[part].items()) {
       replicas.command.push_back({bounded(word.text(), word.line()), word.line()});
     }
   }
   // Without a command, the arguments go to the image's entry point, unless they are one.
-  if (!container["command"] && !replicas.command.empty() &&
-      replicas.command.front().text.starts_with('-')) {
-    replicas.command.insert(replicas.command.begin(), {"./entrypoint", container.line()});
+  if (replicas.command.empty() || replicas.command.front().text.starts_with('-')) {
+    replicas.command.insert(replicas.command.begin(), {kEntryPoint, container.line()});
   }
+}
+
+std::vector<Field> containers_of(const Field& owner) {
+  std::vector<Field> containers = owner["template"]["spec"]["containers"].items();
+  for (const Field& container : containers) {
+    if (container["image"]) continue;
+    refuse(container.line(), "Kubernetes refuses a container without an image. Give it one.");
+  }
+  return containers;
+}
+
+Replicas read_replicas(const Field& spec) {
+  if (!spec) return {};
+  const std::vector<Field> containers = containers_of(spec);
+  const auto container = std::ranges::find_if(
+      containers, [](const Field& each) { return each["name"].text() == "pytorch"; });
+  if (container == containers.end()) {
+    refuse(spec.line(),
+           "The operator refuses replicas with no container named \"pytorch\". Rename it.");
+  }
+  Replicas replicas{.count = spec["replicas"].number(1),
+                    .gpus = read_gpus((*container)["resources"], 0),
+                    .line = spec.line()};
+  spec.allow_only({"replicas", "restartPolicy", "template"});
+  for (const Field& port : (*container)["ports"].items()) {
+    if (port["name"].text() == "pytorchjob-port")
+      replicas.port = port["containerPort"].number(replicas.port);
+  }
+  read_process(*container, replicas);
   return replicas;
 }
 
-Variables read_elastic_policy(const Field& policy, const PyTorchJob& job) {
+Variables read_elastic_policy(const Field& spec, const PyTorchJob& job) {
+  const Field policy = spec["elasticPolicy"];
+  if (job.workers.line == 0) {
+    refuse(policy.line(),
+           "The operator refuses an elasticPolicy without Worker replicas. Add them.");
+  }
+  if (policy["nProcPerNode"] && spec["nprocPerNode"]) {
+    refuse(policy["nProcPerNode"].line(),
+           "The operator refuses nProcPerNode beside spec.nprocPerNode. Keep the latter.");
+  }
   Variables env;
   if (policy["minReplicas"] || policy["maxReplicas"]) {
-    env["PET_NNODES"] = fmt::format("{}:{}", policy["minReplicas"].number(job.workers.count),
-                                    policy["maxReplicas"].number(job.workers.count));
+    // A bound that is left out equals the other.
+    const int most = policy["maxReplicas"].number(policy["minReplicas"].number(0));
+    env["PET_NNODES"] = fmt::format("{}:{}", policy["minReplicas"].number(most), most);
   }
   env["PET_RDZV_ENDPOINT"] = fmt::format("{}:{}", policy["rdzvHost"].text(job.name + "-worker-0"),
                                          policy["rdzvPort"].number(job.workers.port));
@@ -215,18 +191,7 @@ Variables read_elastic_policy(const Field& policy, const PyTorchJob& job) {
   return env;
 }
 
-}  // namespace
-
-PyTorchJob read_manifest(const std::string& text) {
-  std::vector<YAML::Node> documents;
-  try {
-    documents = YAML::LoadAll(text);
-  } catch (const YAML::DeepRecursion& error) {
-    refuse(error.mark.line + 1, "Lists and maps nest more than {} deep.", error.depth());
-  } catch (const YAML::Exception& error) {
-    refuse(error.mark.line + 1, "This is not valid YAML: {}.", error.msg);
-  }
-  const Field root = find_job(documents);
+void read_pytorch_job(const Field& root, Manifest& manifest) {
   const Field spec = root["spec"];
   const Field replicas = spec["pytorchReplicaSpecs"];
   PyTorchJob job{.name = read_name(root["metadata"]["name"]),
@@ -254,8 +219,128 @@ PyTorchJob read_manifest(const std::string& text) {
     refuse(root.line(),
            "The PyTorchJob has no replicas under spec.pytorchReplicaSpecs. Add a Master.");
   }
-  if (spec["elasticPolicy"]) job.elastic = read_elastic_policy(spec["elasticPolicy"], job);
-  return job;
+  if (spec["elasticPolicy"]) job.elastic = read_elastic_policy(spec, job);
+  if (job.elastic && job.master.count > 0) {
+    manifest.doubt =
+        "An elasticPolicy counts only Workers, so the job may go on with a pod left out.";
+  }
+  manifest.pods = pods_of(job);
+}
+
+void read_job_set(const Field& root, Manifest& manifest) {
+  const std::string name = read_name(root["metadata"]["name"]);
+  const std::vector<Field> groups = root["spec"]["replicatedJobs"].items();
+  if (groups.size() > 16) cannot_tell(root.line(), "The JobSet has more than 16 replicatedJobs.");
+  for (const Field& group : groups) {
+    const Field spec = group["template"]["spec"];
+    const std::vector<Field> containers = containers_of(spec);
+    if (containers.empty())
+      refuse(group.line(), "Kubernetes refuses a pod without a container. Add one.");
+    const Field& container = *std::ranges::max_element(
+        containers, {}, [](const Field& each) { return read_gpus(each["resources"], 0); });
+    const int at_once = spec["parallelism"].number(1);
+    Replicas replicas{.count = std::min(at_once, spec["completions"].number(at_once)),
+                      .gpus = read_gpus(container["resources"], 0),
+                      .line = group.line()};
+    read_process(container, replicas);
+    const std::string prefix = fmt::format("{}-{}", name, group["name"].text().substr(0, 63));
+    for (int job = 0, jobs = group["replicas"].number(1); job < jobs; ++job) {
+      add_indexed_pods(fmt::format("{}-{}", prefix, job), replicas, manifest.pods);
+    }
+  }
+  if (manifest.pods.empty())
+    refuse(root.line(), "The JobSet has no pods under spec.replicatedJobs.");
+}
+
+/// What a TrainJob's runtime gives it. One that is not in the file is taken to be Kubeflow's own.
+Field read_runtime(const Field& reference, const std::vector<Field>& objects, Replicas& replicas) {
+  const std::string name = reference.text();
+  for (const Field& object : objects) {
+    if (!object["kind"].text().ends_with("TrainingRuntime") ||
+        object["metadata"]["name"].text() != name)
+      continue;
+    const Field policy = object["spec"]["mlPolicy"];
+    const std::vector<std::pair<std::string, int>> keys = policy.keys();
+    if (std::ranges::count(keys, "torch", &std::pair<std::string, int>::first) == 0) {
+      cannot_tell(reference.line(),
+                  "The runtime {} has no torch policy, the one that is simulated.", name);
+    }
+    for (const Field& group : object["spec"]["template"]["spec"]["replicatedJobs"].items()) {
+      if (group["name"].text() != "node") continue;
+      for (const Field& container :
+           group["template"]["spec"]["template"]["spec"]["containers"].items()) {
+        if (container["name"].text() != "node") continue;
+        replicas.gpus = read_gpus(container["resources"], 0);
+        read_process(container, replicas);
+        return policy;
+      }
+    }
+    return policy;
+  }
+  if (!name.starts_with("torch-")) {
+    cannot_tell(reference.line(),
+                "What the runtime \"{}\" starts cannot be known. Add its document to this file.",
+                name);
+  }
+  return {std::nullopt, "mlPolicy"};
+}
+
+void read_train_job(const Field& root, const std::vector<Field>& objects, Manifest& manifest) {
+  const std::string name = read_name(root["metadata"]["name"]);
+  const Field reference = root["spec"]["runtimeRef"]["name"];
+  if (!reference)
+    refuse(root.line(), "Kubernetes refuses a TrainJob without spec.runtimeRef.name. Add it.");
+  const Field trainer = root["spec"]["trainer"];
+  Replicas replicas{.gpus = 0, .line = trainer ? trainer.line() : root.line()};
+  const Field policy = read_runtime(reference, objects, replicas);
+  replicas.count = trainer["numNodes"].number(policy["numNodes"].number(1));
+  if (replicas.count == 0) refuse(replicas.line, "The TrainJob has no nodes. Raise numNodes.");
+  replicas.gpus = read_gpus(trainer["resourcesPerNode"], *replicas.gpus);
+  read_process(trainer, replicas);
+
+  std::string workers =
+      trainer["numProcPerNode"].text(policy["torch"]["numProcPerNode"].text("auto"));
+  if (workers == "cpu" || (workers == "auto" && replicas.gpus == 0)) {
+    const Field resources = trainer["resourcesPerNode"];
+    const std::string cpus = resources["limits"]["cpu"].text(resources["requests"]["cpu"].text());
+    if (lockstep::internal::parse_integer(cpus) > 0) workers = cpus;
+  }
+  const Variables own = {{"PET_NNODES", std::to_string(replicas.count)},
+                         {"PET_NPROC_PER_NODE", workers},
+                         {"PET_MASTER_ADDR", fmt::format("{0}-node-0-0.{0}", name)},
+                         {"PET_MASTER_PORT", "29500"}};
+  for (const Field& variable : trainer["env"].items()) {
+    const std::string given = variable["name"].text();
+    if (!own.contains(given) && given != "PET_NODE_RANK") continue;
+    refuse(variable.line(), "The controller refuses a TrainJob that sets {}. Remove it.", given);
+  }
+  for (const auto& [variable, value] : own) replicas.env[variable] = value;
+  replicas.index_variables.emplace_back("PET_NODE_RANK");
+  add_indexed_pods(name + "-node-0", replicas, manifest.pods);
+}
+
+}  // namespace
+
+Manifest read_manifest(const std::string& text, Surroundings& world) {
+  world.budget.spend(30 * std::ssize(text), 0);
+  const std::vector<Field> objects = read_objects(with_given(text, world));
+  for (const Field& object : objects) {
+    if (object["kind"].text() != "ConfigMap") continue;
+    for (const auto& [name, value] : object["data"].texts()) {
+      world.budget.spend(100 + std::ssize(value.text()), value.line());
+      world.files.write(name, value.text(), /*append=*/false, value.line() + 1);
+    }
+  }
+  const Field root = find_job(objects);
+  Manifest manifest{.kind = root["kind"].text()};
+  if (manifest.kind == "PyTorchJob") {
+    read_pytorch_job(root, manifest);
+  } else if (manifest.kind == "JobSet") {
+    read_job_set(root, manifest);
+  } else {
+    read_train_job(root, objects, manifest);
+  }
+  return manifest;
 }
 
 }  // namespace lockstep::test::launchers

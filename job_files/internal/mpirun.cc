@@ -6,6 +6,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/job_files/internal/refusal.h"
+#include "lockstep/job_files/internal/unknown.h"
 
 namespace lockstep::test::launchers {
 namespace {
@@ -14,33 +15,52 @@ using lockstep::internal::counted;
 using lockstep::internal::lower_case;
 using lockstep::internal::split;
 
-std::vector<Slots> named_hosts(const Option& option, const Mpirun& mpirun, const Cluster& cluster) {
+/// From items such as "a", "a:4" and "a slots=4". A name may be repeated.
+std::vector<Slots> named_hosts(const Option& option, std::string_view list, char separator,
+                               const Mpirun& mpirun, const Cluster& cluster) {
   std::map<std::string_view, int> nodes = {{"localhost", mpirun.process.node}};
   for (int i = 0; i < std::ssize(cluster.nodes); ++i) nodes[cluster.nodes[i].name] = i;
   std::vector<Slots> hosts;
   std::map<int, size_t> positions;
-  for (const auto item : split(option.text(), ',')) {
-    const auto fields = split(item, ':');
-    const auto node = nodes.find(fields.front());
+  for (std::string_view item : split(list, separator)) {
+    item = lockstep::internal::trim(item.substr(0, item.find('#')));
+    if (item.empty()) continue;
+    const std::string_view name = item.substr(0, item.find_first_of(": \t"));
+    const auto node = nodes.find(name);
     if (node == nodes.end()) {
-      refuse(option.line, "mpirun cannot reach the host \"{}\", which is not in the cluster.",
-             fields.front());
+      cannot_tell(option.line,
+                  "mpirun is to use the host \"{0}\", which the job may not get. If it does, add "
+                  "--sbatch \"--nodelist={0}\".",
+                  name);
     }
     const auto [position, is_new] = positions.emplace(node->second, hosts.size());
     if (is_new) hosts.push_back({node->second, 0});
+    const size_t sign = item.find_first_of(":=");
+    const int slots = sign == std::string_view::npos
+                          ? 1
+                          : option.number(1, split(item.substr(sign + 1), ' ').front());
     int& count = hosts[position->second].count;
-    count =
-        std::min(count + (fields.size() > 1 ? option.number(1, fields.back()) : 1), kMaxProcesses);
+    count = std::min(count + slots, kMaxProcesses);
   }
+  if (hosts.empty()) refuse(option.line, "{} names no host.", option.written());
   return hosts;
+}
+
+bool has_any(const Options& options, std::initializer_list<const char*> names) {
+  return std::ranges::any_of(names,
+                             [&](const char* name) { return options.find(name) != nullptr; });
 }
 
 struct Mapping {
   explicit Mapping(const Options& options)
       : ranks(options.count("n")),
-        per_node(options.find("pernode") != nullptr ? 1 : options.count("npernode")),
+        hydra(has_any(options, {"ppn", "genv", "env", "genvall", "genvlist", "hosts", "f",
+                                "bootstrap", "depth", "cpu-bind"})),
+        per_node(options.find("pernode") != nullptr ? 1
+                                                    : options.count(hydra ? "ppn" : "npernode")),
+        slots_stated(options.find("host") != nullptr),
         by_node(options.find("bynode") != nullptr),
-        oversubscribe(options.find("oversubscribe") != nullptr) {
+        oversubscribe(hydra || options.find("oversubscribe") != nullptr) {
     const Option* option = options.find("map-by");
     if (option == nullptr) return;
     const std::string text = lower_case(option->text());
@@ -49,21 +69,32 @@ struct Mapping {
     oversubscribe = oversubscribe || std::ranges::count(fields, "oversubscribe") > 0;
     if (fields.front() != "ppr") return;
     if (fields.size() < 3 || fields[2] != "node") {
-      refuse(option->line, "{} depends on the hardware, and is not simulated. Use ppr:N:node.",
-             option->written());
+      cannot_tell(option->line, "{} depends on the hardware, and is not simulated.",
+                  option->written());
     }
     per_node = option->number(1, fields[1]);
   }
 
   std::optional<int> ranks;
+  bool hydra;  ///< The launcher of MPICH and Intel MPI. Cray's takes the same options.
   std::optional<int> per_node;
+  bool slots_stated;
   bool by_node;
   bool oversubscribe;
 };
 
 std::vector<Slots> hosts_of(const Mpirun& mpirun, const Mapping& mapping, const Cluster& cluster) {
   if (const Option* option = mpirun.options.find("host"))
-    return named_hosts(*option, mpirun, cluster);
+    return named_hosts(*option, option->text(), ',', mpirun, cluster);
+  if (const Option* option = mpirun.options.find("hosts"))
+    return named_hosts(*option, option->text(), ',', mpirun, cluster);
+  const Option* file = mpirun.options.find(mpirun.options.find("f") != nullptr ? "f" : "hostfile");
+  if (file != nullptr && mpirun.host_file)
+    return named_hosts(*file, *mpirun.host_file, '\n', mpirun, cluster);
+  if (file != nullptr && !mpirun.allocation.empty() && !mapping.ranks && !mapping.per_node) {
+    cannot_tell(file->line, "The slots in {} cannot be known. Give mpirun -n.",
+                shown(file->values.front()));
+  }
   if (!mpirun.allocation.empty()) return mpirun.allocation;
   const int nodes = static_cast<int>(cluster.nodes.size());
   const int share = mapping.per_node.value_or((mapping.ranks.value_or(1) + nodes - 1) / nodes);
@@ -77,24 +108,32 @@ std::vector<Slots> hosts_of(const Mpirun& mpirun, const Mapping& mapping, const 
 
 /// For each rank, its host's position in `hosts`.
 std::vector<size_t> place(const std::vector<Slots>& hosts, const Mapping& mapping, int line) {
+  // Which MPI it is, and how many slots a site's scheduler reports, cannot be seen in a script.
+  const auto lack_slots = [&](const std::string& message) {
+    if (mapping.slots_stated) throw Refusal(line, message);
+    throw Refusal(line,
+                  message +
+                      " Open MPI refuses that, unless the site gives more slots; MPICH does not. "
+                      "To check on, add --sbatch --ntasks-per-node=N.",
+                  Certainty::kUnknown);
+  };
   int64_t room = 0;
   std::vector<int> free;
   for (const Slots& host : hosts) {
     if (mapping.per_node > host.count && !mapping.oversubscribe) {
-      refuse(line, "mpirun is to put {} on a host with {}. Add slots, or --oversubscribe.",
-             counted(*mapping.per_node, "rank"), counted(host.count, "slot"));
+      lack_slots(fmt::format("mpirun is to put {} on a host with {}.",
+                             counted(*mapping.per_node, "rank"), counted(host.count, "slot")));
     }
     room += free.emplace_back(mapping.per_node.value_or(host.count));
   }
   const int64_t ranks = mapping.ranks ? *mapping.ranks : room;
   if (ranks > kMaxProcesses || ranks == 0) {
-    refuse(line, "mpirun would start {} ranks; from 1 to {} are simulated.", ranks, kMaxProcesses);
+    cannot_tell(line, "mpirun would start {} ranks; from 1 to {} are simulated.", ranks,
+                kMaxProcesses);
   }
-  if (ranks > room && (mapping.per_node || !mapping.oversubscribe)) {
-    refuse(
-        line,
-        "mpirun is to start {}, but there are not enough slots: only {}. Lower -n, or add slots.",
-        counted(ranks, "rank"), room);
+  if (ranks > room && !mapping.hydra && (mapping.per_node || !mapping.oversubscribe)) {
+    lack_slots(fmt::format("mpirun is to start {}, but there are not enough slots: only {}.",
+                           counted(ranks, "rank"), room));
   }
   for (int64_t extra = 0; extra < ranks - room; ++extra) ++free[extra % std::ssize(free)];
 
@@ -116,9 +155,11 @@ std::vector<size_t> place(const std::vector<Slots>& hosts, const Mapping& mappin
 Variables forwarded(const Mpirun& mpirun) {
   Variables env;
   for (const Option& option : mpirun.options.all()) {
-    if (option.name != "x") continue;
+    if (option.name != "x" && option.name != "env" && option.name != "genv") continue;
     const std::string& text = option.values.front();
-    if (const size_t equals = text.find('='); equals != std::string::npos) {
+    if (option.values.size() == 2) {
+      env[text] = option.values.back();
+    } else if (const size_t equals = text.find('='); equals != std::string::npos) {
       env[text.substr(0, equals)] = text.substr(equals + 1);
     } else if (mpirun.process.env.contains(text)) {
       env[text] = mpirun.process.env.at(text);
@@ -135,8 +176,11 @@ const OptionTable& mpirun_table() {
       "n|np|c= npernode|N= pernode host|H= hostfile|machinefile= map-by= rank-by= bind-to= bynode "
       "byslot oversubscribe nooversubscribe allow-run-as-root x= mca== gmca== wdir|wd= prefix= "
       "tag-output timestamp-output merge-stderr-to-stdout output-filename= report-bindings "
-      "display-map display-allocation use-hwthread-cpus timeout= verbose|v quiet|q",
-      {.single_dash = true});
+      "display-map display-allocation use-hwthread-cpus timeout= verbose|v quiet|q "
+      "prtemca== pmixmca== omca== output= display= do-not-resolve enable-recovery cpus-per-proc= "
+      "ppn|perhost= genv== env== genvall envall genvlist= envlist= hosts= f= bootstrap|launcher= "
+      "iface= prepend-rank|l print-rank-map depth|d= cpu-bind= mem-bind= label line-buffer no-vni",
+      {.single_dash = true, .abbreviations = false, .others = OptionTable::Others::kUnknown});
   return table;
 }
 
@@ -158,22 +202,37 @@ std::vector<ProcessSpec> start_ranks(const Mpirun& mpirun, const Cluster& cluste
     slots += host.count;
     daemon_uris.push_back(uri(host.node == mpirun.process.node ? 0 : daemons++, host.node));
   }
-  shared["OMPI_COMM_WORLD_SIZE"] = std::to_string(placed.size());
-  shared["OMPI_UNIVERSE_SIZE"] = std::to_string(slots);
-  shared["OMPI_MCA_orte_hnp_uri"] = uri(0, mpirun.process.node);
+  if (mapping.hydra) {
+    shared["PMI_SIZE"] = std::to_string(placed.size());
+  } else {
+    shared["OMPI_COMM_WORLD_SIZE"] = std::to_string(placed.size());
+    shared["OMPI_UNIVERSE_SIZE"] = std::to_string(slots);
+    shared["OMPI_MCA_orte_hnp_uri"] = uri(0, mpirun.process.node);
+  }
+  const bool cray = has_any(mpirun.options, {"depth", "cpu-bind"});
 
   std::vector<int> started(hosts.size());
   std::vector<ProcessSpec> ranks;
   for (const size_t host : placed) {
     ProcessSpec rank{.node = hosts[host].node, .env = shared};
-    const bool inherits = rank.node == mpirun.process.node || !mpirun.allocation.empty();
+    const bool inherits =
+        mapping.hydra || rank.node == mpirun.process.node || !mpirun.allocation.empty();
     const Variables& inherited = inherits ? mpirun.process.env : cluster.env;
     rank.env.insert(inherited.begin(), inherited.end());
-    rank.env["OMPI_COMM_WORLD_RANK"] = std::to_string(ranks.size());
-    rank.env["OMPI_COMM_WORLD_LOCAL_RANK"] = rank.env["OMPI_COMM_WORLD_NODE_RANK"] =
-        std::to_string(started[host]++);
-    rank.env["OMPI_COMM_WORLD_LOCAL_SIZE"] = std::to_string(local_sizes[host]);
-    rank.env["OMPI_MCA_orte_local_daemon_uri"] = daemon_uris[host];
+    Variables& env = rank.env;
+    const std::string global = std::to_string(ranks.size());
+    const std::string local = std::to_string(started[host]++);
+    const std::string local_size = std::to_string(local_sizes[host]);
+    if (mapping.hydra) {
+      env["PMI_RANK"] = global;
+      env[cray ? "PMI_LOCAL_RANK" : "MPI_LOCALRANKID"] = local;
+      env[cray ? "PMI_LOCAL_SIZE" : "MPI_LOCALNRANKS"] = local_size;
+    } else {
+      env["OMPI_COMM_WORLD_RANK"] = global;
+      env["OMPI_COMM_WORLD_LOCAL_RANK"] = env["OMPI_COMM_WORLD_NODE_RANK"] = local;
+      env["OMPI_COMM_WORLD_LOCAL_SIZE"] = local_size;
+      env["OMPI_MCA_orte_local_daemon_uri"] = daemon_uris[host];
+    }
     ranks.push_back(std::move(rank));
   }
   return ranks;

@@ -1,6 +1,9 @@
-// The ranks that Open MPI 4's mpirun starts.
+// The ranks that mpirun starts: Open MPI 4's, or where its options say so that of MPICH, Intel MPI
+// or Cray.
 #pragma once
 
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "lockstep/job_files/internal/options.h"
@@ -22,6 +25,7 @@ struct Mpirun {
   /// One that does not state its CPUs has a slot for each GPU, or its share of the ranks if more.
   std::vector<Slots> allocation;
   int line = 0;
+  std::optional<std::string> host_file;  ///< What --hostfile holds, if that is known.
 };
 
 /// In rank order. Ranks on other nodes inherit only the cluster's variables and those named by -x,

@@ -3,16 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "lockstep/job_files/internal/refusal.h"
+#include "lockstep/job_files/internal/shell/files.h"
 #include "lockstep/job_files/internal/unknown.h"
 
 namespace lockstep::test::launchers {
 namespace {
-
-bool is_among(std::string_view word, std::string_view list) {
-  return word.find(' ') == std::string_view::npos &&
-         fmt::format(" {} ", list).find(fmt::format(" {} ", word)) != std::string::npos;
-}
 
 struct Wrapper {
   std::string_view names;
@@ -22,34 +17,103 @@ struct Wrapper {
 };
 
 constexpr auto kWrappers = std::to_array<Wrapper>({
-    {"exec nohup time nice ionice stdbuf numactl shifter", "", "-n -f -N -m -C --image"},
+    {"exec nohup setsid time nice ionice stdbuf numactl unbuffer", "", "-n -f -N -m -C"},
+    {"shifter", "", "-V --volume -m --module -e --env -i --image"},
     {"timeout taskset", "", "-s -k", 1},
     {"conda mamba micromamba uv poetry pixi pipenv", "run",
-     "-n --name -p --prefix -e --extra --with --project"},
+     "-n --name -p --prefix -e --extra --with --project --python --group --directory"},
     {"singularity apptainer", "exec run",
-     "-B --bind --overlay -o --env --env-file -H --home --pwd -W --workdir", 1},
+     "-B --bind --overlay -o --env --env-file -H --home --pwd --cwd -W --workdir --mount "
+     "--no-mount",
+     1},
     {"nsys", "profile", "-o --output -t --trace -s -f -w -c"},
 });
 
-}  // namespace
+struct Spelling {
+  std::string_view commands;
+  std::string_view modules;
+  std::string_view subcommand;
+  LauncherKind kind;
+};
 
-std::string_view base_name(std::string_view path) { return path.substr(path.rfind('/') + 1); }
+constexpr auto kSpellings = std::to_array<Spelling>({
+    {"srun", "", "", LauncherKind::kSrun},
+    {"mpirun mpiexec mpiexec.hydra orterun", "", "", LauncherKind::kMpirun},
+    {"jsrun", "", "", LauncherKind::kJsrun},
+    {"ssh blaunch", "", "", LauncherKind::kRemoteShell},
+    {"torchrun torchrun_jsc", "torch.distributed.run torch.distributed.launch torchrun_jsc", "",
+     LauncherKind::kTorchrun},
+    {"tune", "torchtune._cli.tune", "run", LauncherKind::kTune},
+    {"accelerate", "accelerate.commands.accelerate_cli", "launch", LauncherKind::kAccelerate},
+    {"accelerate-launch", "accelerate.commands.launch", "", LauncherKind::kAccelerate},
+    {"deepspeed", "deepspeed.launcher.runner", "", LauncherKind::kDeepspeed},
+});
 
-bool is_housekeeping(std::string_view name) {
-  return is_among(
-      name,
-      ". activate alias apt apt-get basename bc cat cd chmod cmake command conda cp curl "
-      "date deactivate df dirname du env export find free git grep gzip id ifconfig ip jq "
-      "kill ldd ln ls lscpu make mamba micromamba mkdir mktemp ml module mv nvcc "
-      "nvidia-smi pip pip3 popd printenv ps pushd pwd readlink realpath rm rmdir rsync "
-      "sacct sbatch sbcast scancel scontrol scp shopt sinfo sleep source spack squeue "
-      "sstat sync tar tee touch trap type ulimit umask uname uniq unzip uv wandb wget "
-      "which whoami xargs");
+/// Tells `--strategy deepspeed --lr 1` from `deepspeed train.py`.
+bool is_followed_by_program(const LauncherCall& call) {
+  return std::ranges::any_of(call.words, [&](const Word& word) {
+    const std::string& text = word.text;
+    return call.kind == LauncherKind::kTune || text.ends_with(".py") || is_python(text) ||
+           is_among(text, "-m --module -n -np") || text.starts_with("--nproc") ||
+           text.starts_with("--nnodes") || text.starts_with("--ntasks");
+  });
 }
 
-bool is_python(std::string_view name) {
+}  // namespace
+
+bool is_among(std::string_view word, std::string_view list) {
+  for (size_t at = 0; !word.empty() && (at = list.find(word, at)) != std::string_view::npos; ++at) {
+    const size_t end = at + word.size();
+    if ((at == 0 || list[at - 1] == ' ') && (end == list.size() || list[end] == ' ')) {
+      return word.find(' ') == std::string_view::npos;
+    }
+  }
+  return false;
+}
+
+bool is_silent(std::string_view name) {
+  return is_among(name,
+                  "cd chmod chown cp ln mkdir ml module mv rm rmdir shopt sleep sync touch trap "
+                  "ulimit umask");
+}
+
+bool is_housekeeping(std::string_view name) {
+  return is_silent(name) ||
+         is_among(
+             name,
+             "activate alias apt apt-get aws bsub cmake command conda curl date dcgmi deactivate "
+             "df dig du find free git gsutil gzip hf host huggingface-cli ibstat id idrenv "
+             "ifconfig ip "
+             "kill killall ldd lfs ls lscpu lsof make mamba micromamba mktemp nc netstat nproc "
+             "nslookup nvcc nvidia-cuda-mps-control ping pip pip3 pkill poetry popd printenv ps "
+             "pushd pwd "
+             "qstat qsub readlink realpath rocm-smi rsync sacct sbatch sbcast scancel scp "
+             "seff sinfo spack squeue ss sstat tar tensorboard type uname unzip uv virtualenv "
+             "wandb wget "
+             "whoami yum zip");
+}
+
+bool is_other_launcher(std::string_view name) {
+  return is_among(
+      name,
+      "aprun colossalai horovodrun ibrun lrun mpirun_rsh parallel pbsdsh pbs_tmrsh pdsh "
+      "ray salloc torchx");
+}
+
+bool is_python(std::string_view word) {
+  if (is_mark(word))
+    return shown(word).find("PYTHON") != std::string::npos &&
+           shown(word).find("PYTHON_") == std::string::npos;
+  const std::string_view name = base_name(word);
   return name.starts_with("python") &&
          name.find_first_not_of("0123456789.", 6) == std::string_view::npos;
+}
+
+bool is_shell(std::string_view name) { return is_among(name, "bash sh zsh dash"); }
+
+bool names_shell_script(std::string_view word) {
+  const size_t dot = word.rfind('.');
+  return dot != std::string_view::npos && is_among(word.substr(dot + 1), "sh bash slurm sbatch");
 }
 
 std::optional<std::span<const Word>> unwrap(std::span<const Word> words) {
@@ -67,16 +131,78 @@ std::optional<std::span<const Word>> unwrap(std::span<const Word> words) {
   return words.subspan(std::min(at + wrapper->operands, words.size()));
 }
 
+Interpreted read_python_command(std::span<const Word> words) {
+  using Form = Interpreted::Form;
+  for (size_t i = 1; i < words.size(); ++i) {
+    const std::string& text = words[i].text;
+    if (!text.starts_with('-')) return {Form::kScript, words.subspan(i)};
+    if (text == "-") break;
+    if (text == "-W" || text == "-X") {
+      ++i;
+    } else if (!text.starts_with("--") && text.size() <= 4 && i + 1 < words.size()) {
+      if (text.ends_with('m')) return {Form::kModule, words.subspan(i + 1)};
+      if (text.ends_with('c')) return {Form::kText, words.subspan(i + 1)};
+    }
+  }
+  return {};
+}
+
+Interpreted read_shell_command(std::span<const Word> words) {
+  auto form = Interpreted::Form::kScript;
+  for (size_t i = 1; i < words.size(); ++i) {
+    const std::string& text = words[i].text;
+    if (!text.starts_with('-')) return {form, words.subspan(i)};
+    if (text.starts_with("--")) continue;
+    if (text.find('c') != std::string::npos) form = Interpreted::Form::kText;
+    if (text.ends_with('o')) ++i;
+  }
+  return {};
+}
+
+std::optional<LauncherCall> find_launcher(std::span<const Word> words) {
+  const int line = words.front().line;
+  bool as_module = false;
+  if (is_python(words.front().text) ||
+      (is_mark(words.front().text) && words.size() > 1 && words[1].text == "-m")) {
+    const Interpreted python = read_python_command(words);
+    as_module = python.form == Interpreted::Form::kModule;
+    if (!as_module && python.form != Interpreted::Form::kScript) return std::nullopt;
+    words = python.words;
+  }
+  const std::string_view name = base_name(words.front().text);
+  for (const auto& [commands, modules, subcommand, kind] : kSpellings) {
+    if (!is_among(name, as_module ? modules : commands)) continue;
+    if (!subcommand.empty() && (words.size() < 2 || words[1].text != subcommand)) continue;
+    const std::string_view said = kind == LauncherKind::kTune         ? "tune run"
+                                  : kind == LauncherKind::kAccelerate ? "accelerate launch"
+                                  : as_module ? commands.substr(0, commands.find(' '))
+                                              : name;
+    return LauncherCall{kind, std::string(said), words.subspan(subcommand.empty() ? 1 : 2), line};
+  }
+  return std::nullopt;
+}
+
+std::optional<size_t> find_wrapped_launcher(std::span<const Word> words) {
+  constexpr size_t kMaxWrapperWords = 200;
+  for (size_t i = 1; i + 1 < std::min(words.size(), kMaxWrapperWords); ++i) {
+    if (is_shell(base_name(words[i].text))) return i;
+    const auto call = find_launcher(words.subspan(i));
+    if (call && call->kind != LauncherKind::kRemoteShell && is_followed_by_program(*call) &&
+        !is_among(words[i - 1].text, "--launcher --strategy --backend")) {
+      return i;
+    }
+    if (is_python(words[i].text) || words[i].text.ends_with(".py")) break;
+  }
+  return std::nullopt;
+}
+
 std::string program_name(std::span<const Word> words) {
   if (words.empty()) return "";
-  const std::string_view first = base_name(words.front().text);
-  if (is_python(first) || first == "bash" || first == "sh" || first == "accelerate") {
-    const auto script = std::ranges::find_if(words.subspan(1), [&](const Word& word) {
-      return first == "accelerate" ? word.text.ends_with(".py") : !word.text.starts_with('-');
-    });
-    if (script != words.end()) return shown(script->text);
-  }
-  return shown(words.front().text);
+  const std::string& first = words.front().text;
+  const auto inner = is_python(first)             ? read_python_command(words).words
+                     : is_shell(base_name(first)) ? read_shell_command(words).words
+                                                  : words;
+  return shown(inner.empty() ? first : inner.front().text);
 }
 
 std::optional<Word> find_argument(std::span<const Word> words,
@@ -96,41 +222,6 @@ std::optional<Word> find_argument(std::span<const Word> words,
     }
   }
   return found;
-}
-
-Options accelerate_as_torchrun(std::span<const Word> words, int line) {
-  const auto given = [&](std::string_view name, std::string as) -> std::optional<Option> {
-    const auto word = find_argument(words, {name});
-    if (!word) return std::nullopt;
-    return Option{std::move(as), {word->text}, word->line};
-  };
-  const auto processes = given("num_processes", "num_processes");
-  const auto machines = given("num_machines", "num_machines");
-  if (!processes && find_argument(words, {"config_file"})) {
-    refuse(line,
-           "accelerate takes the process count from its --config_file, which is not read here. "
-           "Give --num_processes and --num_machines too.");
-  }
-  const int nodes = machines ? machines->number(1) : 1;
-  if (processes && processes->number(1) < nodes) {
-    refuse(processes->line, "accelerate's {} is the total, and must cover {} machines.",
-           processes->written(), nodes);
-  }
-  Options options;
-  options.add({"nnodes", {std::to_string(nodes)}, line});
-  options.add({"nproc-per-node",
-               {processes ? std::to_string(processes->number(1) / nodes) : "auto"},
-               line});
-  if (nodes == 1) return options;
-
-  if (const auto rank = given("machine_rank", "node-rank")) options.add(*rank);
-  if (const auto backend = given("rdzv_backend", "rdzv-backend")) options.add(*backend);
-  if (auto endpoint = given("main_process_ip", "rdzv-endpoint")) {
-    endpoint->values.front() +=
-        ":" + find_argument(words, {"main_process_port"}).value_or(Word{"29500"}).text;
-    options.add(*endpoint);
-  }
-  return options;
 }
 
 }  // namespace lockstep::test::launchers

@@ -54,7 +54,15 @@ ProcessSpec batch_process(const SlurmJob& job, const Resources& r, const Cluster
   ProcessSpec batch{.node = first.node, .env = cluster.env};
   Variables& env = batch.env;
   env["SLURM_JOB_ID"] = env["SLURM_JOBID"] = std::to_string(job.site.job_id);
-  env["SLURM_JOB_NAME"] = job.options.text("job-name").value_or("job.sh");
+  const Option* name = job.options.find("job-name");
+  env["SLURM_JOB_NAME"] = name != nullptr ? name->values.front() : "job.sh";
+  if (const Option* exported = job.options.find("export")) {
+    for (const auto item : lockstep::internal::split(exported->values.front(), ',')) {
+      const size_t equals = item.find('=');
+      if (equals != std::string_view::npos)
+        env[std::string(item.substr(0, equals))] = item.substr(equals + 1);
+    }
+  }
   env["SLURM_JOB_NODELIST"] = env["SLURM_NODELIST"] = compress_hosts(hosts);
   env["SLURM_JOB_NUM_NODES"] = env["SLURM_NNODES"] = std::to_string(hosts.size());
   env["SLURM_TASKS_PER_NODE"] = fold_counts(tasks);

@@ -6,7 +6,6 @@
 
 #include <fmt/ranges.h>
 
-#include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/job_files/internal/slurm_batch.h"
 #include "lockstep/job_files/internal/slurm_notation.h"
@@ -22,7 +21,8 @@ int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 int limited(int64_t count) {
   if (count > kMaxProcesses) {
-    refuse(0, "The job asks for {} tasks or GPUs, above the limit of {}.", count, kMaxProcesses);
+    cannot_tell(0, "The job asks for {} tasks or GPUs, above the limit of {}.", count,
+                kMaxProcesses);
   }
   return static_cast<int>(count);
 }
@@ -36,8 +36,9 @@ Resources settle(const Options& options, Remarks& remarks) {
            r.gpus_per_task ? "gpus-per-task" : "ntasks-per-node");
   }
   if (r.gpus_per_task && !r.tasks && !r.tasks_per_node && !r.gpus && !r.min_nodes) {
-    refuse(options.line("gpus-per-task"),
-           "sbatch refuses --gpus-per-task without a task count. Add --ntasks or --gpus.");
+    throw Refusal(options.line("gpus-per-task"),
+                  "sbatch refuses --gpus-per-task without a task count. Add --ntasks or --gpus.",
+                  Certainty::kUnlessMoreNodes);
   }
   if (r.tasks && r.min_nodes > r.tasks) {
     remarks.warn("ignored_directive", options.line("nodes"),
@@ -67,13 +68,14 @@ Resources settle(const Options& options, Remarks& remarks) {
 
 class Allocator {
  public:
-  Allocator(const Options& options, const Cluster& cluster, Remarks& remarks)
+  Allocator(const Options& options, const Cluster& cluster, bool spreads, Remarks& remarks)
       : options_(options),
         cluster_(cluster),
         remarks_(remarks),
         r_(settle(options, remarks)),
         cpus_per_task_(options.count("cpus-per-task").value_or(1)),
-        exclusive_(options.find("exclusive") != nullptr) {}
+        exclusive_(options.find("exclusive") != nullptr),
+        spreads_(spreads) {}
 
   const Resources& resources() const { return r_; }
 
@@ -137,17 +139,13 @@ class Allocator {
   /// The nodes that the job may get, those that it asks for by name first.
   std::vector<int> candidates() const {
     std::set<std::string> missing(r_.hosts.begin(), r_.hosts.end());
-    std::set<std::string> excluded;
-    if (const auto list = options_.text("exclude"); list && !list->empty()) {
-      for (auto& host : expand_host_list(*list)) excluded.insert(std::move(host));
-    }
     std::vector<int> named;
     std::vector<int> others;
     int most_gpus = 0;
     for (size_t i = 0; i < cluster_.nodes.size(); ++i) {
       const Node& node = cluster_.nodes[i];
       most_gpus = std::max(most_gpus, node.gpus);
-      if (!fits(node) || excluded.contains(node.name)) continue;
+      if (!fits(node) || r_.excluded.contains(node.name)) continue;
       (missing.erase(node.name) > 0 ? named : others).push_back(static_cast<int>(i));
     }
     if (named.empty() && others.empty()) {
@@ -231,7 +229,7 @@ class Allocator {
       for (auto& node : nodes_) node.tasks = r_.tasks_per_node.value_or(1);
       return;
     }
-    const bool in_turn = exclusive_ || r_.tasks_per_node ||
+    const bool in_turn = spreads_ || exclusive_ || r_.tasks_per_node ||
                          options_.text("distribution").value_or("").starts_with("cyclic");
     share(*r_.tasks, &AllocatedNode::tasks, in_turn,
           [&](const Node& n) { return task_capacity(n); });
@@ -247,7 +245,7 @@ class Allocator {
         node.gpus = r_.gpus_per_node ? *r_.gpus_per_node : node.tasks * *r_.gpus_per_task;
       }
     } else if (r_.gpus) {
-      share(*r_.gpus, &AllocatedNode::gpus, /*in_turn=*/false,
+      share(*r_.gpus, &AllocatedNode::gpus, /*in_turn=*/spreads_,
             [](const Node& n) { return n.gpus; });
       if (nodes_.size() > 1 && *r_.gpus > std::ssize(nodes_)) {
         warn_of_open_placement("gpus", "gpus-per-node", &AllocatedNode::gpus);
@@ -264,6 +262,7 @@ class Allocator {
   Resources r_;
   int cpus_per_task_;
   bool exclusive_;
+  bool spreads_;
   std::vector<AllocatedNode> nodes_;
 };
 
@@ -271,7 +270,9 @@ class Allocator {
 
 SlurmJob submit(const Options& options, const Cluster& cluster, const SlurmSite& site,
                 Remarks& remarks) {
-  Allocator allocator(options, cluster, remarks);
+  warn_of_foreign_options(options, "sbatch", remarks);
+  check_conflicts(options, "sbatch", remarks);
+  Allocator allocator(options, cluster, site.spreads, remarks);
   SlurmJob job{.options = options,
                .site = site,
                .nodes = allocator.allocate(),
@@ -286,7 +287,7 @@ std::vector<std::vector<int>> allocated_gpus(const SlurmJob& job, const Cluster&
   return gpus;
 }
 
-Cluster cluster_for(const Options& options) {
+Cluster cluster_for(const Options& options, std::optional<int> gpus_per_node) {
   constexpr int kUsualGpus = 8;
   Remarks unheard;
   const Resources r = settle(options, unheard);
@@ -299,18 +300,25 @@ Cluster cluster_for(const Options& options) {
   } else if (r.tasks && r.tasks_per_node) {
     nodes = std::max(nodes, divide_up(*r.tasks, *r.tasks_per_node));
   } else {
-    const int per_node = r.gpus_per_node > 0 ? *r.gpus_per_node : std::max(kUsualGpus, per_task);
+    const int per_node = r.gpus_per_node > 0
+                             ? *r.gpus_per_node
+                             : std::max({gpus_per_node.value_or(kUsualGpus), per_task, 1});
     nodes = std::max(nodes, divide_up(total_gpus, per_node));
   }
   const int tasks_per_node = r.tasks_per_node.value_or(divide_up(r.tasks.value_or(1), nodes));
-  const int gpus = r.gpus_per_node.value_or(
-      per_task > 0 ? limited(int64_t{per_task} * tasks_per_node) : divide_up(total_gpus, nodes));
+  const int gpus = gpus_per_node.value_or(r.gpus_per_node.value_or(
+      per_task > 0 ? limited(int64_t{per_task} * tasks_per_node) : divide_up(total_gpus, nodes)));
   limited(int64_t{nodes} * std::max(gpus, 1));
 
   Cluster cluster;
-  for (int i = 0; i < nodes; ++i) {
-    cluster.nodes.push_back(
-        {.name = i < std::ssize(r.hosts) ? r.hosts[i] : fmt::format("node{}", i), .gpus = gpus});
+  std::set<std::string> taken = r.excluded;
+  for (const std::string& host : r.hosts) {
+    cluster.nodes.push_back({host, gpus});
+    taken.insert(host);
+  }
+  for (int i = 0; std::ssize(cluster.nodes) < nodes; ++i) {
+    std::string name = fmt::format("node{}", i);
+    if (!taken.contains(name)) cluster.nodes.push_back({std::move(name), gpus});
   }
   return cluster;
 }

@@ -17,6 +17,7 @@ struct SlurmSite {
   int64_t job_id = 0;
   int restart_count = 0;
   bool constrain_devices = false;
+  bool spreads = false;  ///< What the request leaves open is shared out evenly.
 };
 
 struct AllocatedNode {
@@ -41,8 +42,8 @@ SlurmJob submit(const Options& options, const Cluster& cluster, const SlurmSite&
 std::vector<std::vector<int>> allocated_gpus(const SlurmJob& job, const Cluster& cluster);
 
 /// The smallest cluster of equal nodes that fits. Where the request does not say how many nodes it
-/// needs, a node is taken to hold 8 GPUs.
-Cluster cluster_for(const Options& options);
+/// needs, a node is taken to hold `gpus_per_node`, or else 8.
+Cluster cluster_for(const Options& options, std::optional<int> gpus_per_node = std::nullopt);
 
 /// For a job whose program runs outside any step.
 void warn_of_unreachable_signal(const SlurmJob& job, Remarks& remarks);

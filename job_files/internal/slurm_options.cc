@@ -4,6 +4,7 @@
 
 #include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/internal/text.h"
+#include "lockstep/job_files/internal/unknown.h"
 #include "lockstep/job_files/launch.h"
 
 namespace lockstep::test::launchers {
@@ -17,17 +18,20 @@ using lockstep::internal::trim;
 // Every option is listed, since that decides which abbreviations are ambiguous. Those that start
 // with "container-" belong to Pyxis, a plugin that most GPU clusters have.
 constexpr std::string_view kShared =
-    "account|A= acctg-freq= bb= bbf= begin|b= chdir|D= cluster-constraint= clusters|M= comment= "
+    "account|A= acctg-freq= bb= bbf= begin|b= chdir|D= cluster-constraint= clusters|cluster|M= "
+    "comment= "
     "consolidate-segments constraint|C= container= container-id= contiguous core-spec|S= "
     "cores-per-socket= cpu-freq= cpus-per-gpu= cpus-per-task|c= deadline= delay-boot= "
     "dependency|d= distribution|m= error|e= exclude|x= exclusive? export= extra= "
     "extra-node-info|B= gid= gpu-bind= gpu-freq= gpus|G= gpus-per-node= gpus-per-socket= "
     "gpus-per-task= gres= gres-flags= help|h hint= hold|H input|i= job-name|J= licenses|L= "
-    "mail-type= mail-user= mcs-label= mem= mem-bind= mem-per-cpu= mem-per-gpu= mincpus= network= "
+    "mail-type= mail-user= mcs-label= mem= mem-bind= mem-per-cpu= mem-per-gpu= mem-update= "
+    "mincpus= network= "
     "nice? no-kill|k? nodefile|F= nodelist|w= nodes|N= ntasks|n= ntasks-per-core= ntasks-per-gpu= "
     "ntasks-per-node|tasks-per-node= ntasks-per-socket= oom-kill-step? open-mode= output|o= "
     "overcommit|O oversubscribe|s partition|p= power= prefer= priority= profile= propagate? qos|q= "
-    "quiet|Q reboot reservation= resv-ports? segment= signal= sockets-per-node= spread-job "
+    "quiet|Q reboot reservation= resources= resv-ports? runtime= context= ntasks-per-tres= "
+    "segment= signal= sockets-per-node= spread-job "
     "spread-segments stepmgr switches= test-only thread-spec= threads-per-core= time|t= time-min= "
     "tmp= tres-bind= tres-per-task= uid= usage use-min-nodes verbose|v version|V wckey= "
     "container-image= container-mounts= container-workdir= container-name= container-save= "
@@ -36,11 +40,13 @@ constexpr std::string_view kShared =
     "container-readonly ";
 
 constexpr std::string_view kSbatchOnly =
-    "array|a= batch= export-file= get-user-env? ignore-pbs kill-on-invalid-dep= no-requeue "
+    "array|a= batch= external export-file= get-user-env? ignore-pbs kill-on-invalid-dep= "
+    "no-requeue "
     "parsable requeue? wait|W wait-all-nodes= wrap=";
 
 constexpr std::string_view kSrunOnly =
-    "accel-bind= bcast? bcast-exclude= compress? cpu-bind|cpu_bind= disable-status|X epilog= exact "
+    "accel-bind= async ignore-signals= treewidth= parsable pack-group= bcast? bcast-exclude= "
+    "compress? cpu-bind|cpu_bind= disable-status|X epilog= exact "
     "external-launcher het-group= immediate|I? jobid= kill-on-bad-exit|K? label|l mpi= "
     "msg-timeout= "
     "multi-prog no-allocate|Z overlap preserve-env|E prolog= pty? quit-on-interrupt relative|r= "
@@ -58,6 +64,7 @@ std::optional<std::string_view> flaw_in_marker(std::string_view line) {
   if (std::ranges::count(lead, '#') != 1 || !trim(text.substr(word + 6)).starts_with('-'))
     return {};
   if (lead.front() != '#') return "the shell takes it for a command";
+  if (lead != "#" && text.substr(word, 6) == "sbatch") return {};  // It says how to submit.
   if (lead != "#") return "something stands between '#' and SBATCH";
   if (!text.starts_with(kMarker)) return "SBATCH is not in capitals";
   return "it is indented";
@@ -70,7 +77,11 @@ std::optional<int> gres_gpus(const Option* gres) {
   for (const auto item : split(gres->text(), ',')) {
     const auto fields = split(item, ':');
     if (fields.front() != "gpu" && fields.front() != "gres/gpu") {
-      if (!lower_case(fields.front()).starts_with("gpu")) continue;
+      // Sites define resources of their own, such as gpumem.
+      const std::string name = lower_case(fields.front());
+      if (!name.starts_with("gpu") ||
+          name.find_first_not_of("s=0123456789", 3) != std::string::npos)
+        continue;
       refuse(gres->line, "Slurm has no generic resource \"{}\". Write --gres=gpu:COUNT.", item);
     }
     // In gpu:a100 the second field is a type, and in gpu:4 a count.
@@ -95,15 +106,31 @@ std::optional<int> tres_gpus(const Option* tres) {
   return std::nullopt;
 }
 
+std::vector<std::string> hosts_in(const Option& list) {
+  std::string text(trim(list.text()));
+  if (text.empty()) return {};
+  if (text.find('/') != std::string::npos) {
+    cannot_tell(list.line, "The hosts in the file of {} are not read. List them.", list.written());
+  }
+  std::ranges::replace_if(text, [](char c) { return c == ' ' || c == '\n'; }, ',');
+  try {
+    return expand_host_list(text);
+  } catch (const MisconfigurationError& error) {
+    throw Refusal(list.line, error.what());
+  }
+}
+
 }  // namespace
 
 const OptionTable& sbatch_table() {
-  static const OptionTable table("sbatch", std::string(kShared) += kSbatchOnly, {});
+  static const OptionTable table("sbatch", std::string(kShared) += kSbatchOnly,
+                                 {.others = OptionTable::Others::kPlugins});
   return table;
 }
 
 const OptionTable& srun_table() {
-  static const OptionTable table("srun", std::string(kShared) += kSrunOnly, {});
+  static const OptionTable table("srun", std::string(kShared) += kSrunOnly,
+                                 {.others = OptionTable::Others::kPlugins});
   return table;
 }
 
@@ -123,7 +150,10 @@ Words split_directive(std::string_view text, int line) {
       words.push_back({"", line});
       in_word = true;
     }
-    if (c == '\\' && i + 1 < text.size()) {
+    if (const size_t mark = mark_length(text.substr(i))) {
+      words.back().text += text.substr(i, mark);
+      i += mark - 1;
+    } else if (c == '\\' && i + 1 < text.size()) {
       words.back().text += text[++i];
     } else if (c == quote || (quote == 0 && (c == '"' || c == '\''))) {
       quote = quote == 0 ? c : '\0';
@@ -135,27 +165,31 @@ Words split_directive(std::string_view text, int line) {
   return words;
 }
 
-Options read_directives(std::string_view script, Remarks& remarks) {
+Options read_directives(std::string_view script, int first_line, Remarks& remarks) {
   if (script.starts_with("\xEF\xBB\xBF")) {
-    refuse(1, "sbatch refuses a script that starts with a byte-order mark. Save it without one.");
+    refuse(first_line,
+           "sbatch refuses a script that starts with a byte-order mark. Save it without one.");
   }
-  if (!script.starts_with("#!")) {
-    refuse(1, "sbatch refuses a script whose first line does not start with #!. Add #!/bin/bash.");
+  // A script without directives may not be meant for sbatch.
+  if (!script.starts_with("#!") && script.find(kMarker) != std::string_view::npos) {
+    refuse(first_line,
+           "sbatch refuses a script whose first line does not start with #!. Add #!/bin/bash.");
   }
   if (const size_t at = script.find("\r\n"); at != std::string_view::npos) {
     refuse(
-        1 + static_cast<int>(std::ranges::count(script.substr(0, at), '\n')),
+        first_line + static_cast<int>(std::ranges::count(script.substr(0, at), '\n')),
         "sbatch refuses DOS line breaks (CRLF). Save the script with UNIX ones, or run dos2unix.");
   }
   Words words;
-  int number = 0;
+  int number = first_line - 1;
   int first_command = 0;
   for (const auto line : split(script, '\n')) {
     ++number;
     if (line.starts_with(kMarker) && first_command == 0) {
       for (Word& word : split_directive(line.substr(kMarker.size()), number)) {
         if (lower_case(word.text) == "hetjob") {
-          refuse(number, "Heterogeneous jobs are not simulated. Check each component on its own.");
+          cannot_tell(number,
+                      "Heterogeneous jobs are not simulated. Check each component on its own.");
         }
         words.push_back(std::move(word));
       }
@@ -163,7 +197,7 @@ Options read_directives(std::string_view script, Remarks& remarks) {
       remarks.warn("ignored_directive", number,
                    fmt::format("sbatch ignores \"{}\", because it follows the first command, on "
                                "line {}. Move it above that line.",
-                               trim(line), first_command));
+                               trim(line), first_command % kLinesPerFile));
     } else if (const auto flaw = flaw_in_marker(line)) {
       remarks.warn("ignored_directive", number,
                    fmt::format("sbatch ignores \"{}\", because {}. Start the line with #SBATCH, or "
@@ -174,7 +208,37 @@ Options read_directives(std::string_view script, Remarks& remarks) {
       first_command = number;
     }
   }
-  return sbatch_table().parse_all(words);
+  Options options = sbatch_table().parse_all(words);
+  options.keep_last();
+  return options;
+}
+
+void warn_of_foreign_options(const Options& options, std::string_view program, Remarks& remarks) {
+  for (const auto& [name, line] : options.foreign) {
+    remarks.warn("site_option", line,
+                 fmt::format("{} itself has no option {}. It is taken to be one that a plugin of "
+                             "the site adds, and to leave the layout alone.",
+                             program, name));
+  }
+}
+
+void check_conflicts(const Options& options, std::string_view program, Remarks& remarks) {
+  for (const auto& [one, other] : {std::pair{"mem", "mem-per-cpu"},
+                                   {"mem", "mem-per-gpu"},
+                                   {"mem-per-cpu", "mem-per-gpu"},
+                                   {"exclusive", "oversubscribe"}}) {
+    if (options.find(one) == nullptr || options.find(other) == nullptr) continue;
+    refuse(std::max(options.line(one), options.line(other)),
+           "{} refuses --{} beside --{}. Keep one.", program, one, other);
+  }
+  const auto warn = [&](const char* one, const char* other) {
+    remarks.warn("site_option", std::max(options.line(one), options.line(other)),
+                 fmt::format("Newer releases of Slurm refuse --{} beside --{}.", one, other));
+  };
+  if (options.find("cpus-per-task") && options.find("cpus-per-gpu"))
+    warn("cpus-per-task", "cpus-per-gpu");
+  if (options.find("gpus-per-node") && gres_gpus(options.find("gres")))
+    warn("gpus-per-node", "gres=gpu");
 }
 
 Options submission_options(const Variables& env, std::string_view command_line) {
@@ -216,21 +280,30 @@ Resources::Resources(const Options& options)
   if (const Option* nodes = options.find("nodes")) {
     const std::string_view range = nodes->text();
     const size_t dash = range.find('-');
-    min_nodes = nodes->number(1, range.substr(0, dash));
-    max_nodes = dash == std::string_view::npos ? *min_nodes
-                                               : nodes->number(*min_nodes, range.substr(dash + 1));
+    if (range.find_first_of(",:") != std::string_view::npos) {
+      // Of a list of sizes, such as 2,4 or 2-8:2, the smallest is taken.
+      for (const auto size : split(range, ',')) {
+        min_nodes = max_nodes =
+            std::min(min_nodes.value_or(kMaxProcesses), nodes->number(1, split(size, '-').front()));
+      }
+    } else {
+      min_nodes = nodes->number(1, range.substr(0, dash));
+      max_nodes = dash == std::string_view::npos
+                      ? *min_nodes
+                      : nodes->number(*min_nodes, range.substr(dash + 1));
+    }
   }
   if (const Option* list = options.find("nodelist")) {
-    const std::string& text = list->text();
-    try {
-      hosts = expand_host_list(text);
-    } catch (const MisconfigurationError& error) {
-      throw Refusal(list->line, error.what());
-    }
+    hosts = hosts_in(*list);
     std::ranges::sort(hosts, [](const std::string& a, const std::string& b) {
       return a.size() != b.size() ? a.size() < b.size() : a < b;
     });
     hosts.erase(std::unique(hosts.begin(), hosts.end()), hosts.end());
+    // Slurm chooses among more names than nodes.
+    if (max_nodes && std::ssize(hosts) > *max_nodes) hosts.resize(*max_nodes);
+  }
+  if (const Option* list = options.find("exclude")) {
+    for (std::string& host : hosts_in(*list)) excluded.insert(std::move(host));
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -33,7 +34,13 @@ const OptionTable& srun_table();
 Words split_directive(std::string_view text, int line);
 
 /// The options in a script's directives. Warns of those that sbatch would pass over in silence.
-Options read_directives(std::string_view script, Remarks& remarks);
+Options read_directives(std::string_view script, int first_line, Remarks& remarks);
+
+/// Warns of the options that are taken to be a plugin's.
+void warn_of_foreign_options(const Options& options, std::string_view program, Remarks& remarks);
+
+/// Refuses options that no release of Slurm takes together, and warns of those that some do not.
+void check_conflicts(const Options& options, std::string_view program, Remarks& remarks);
 
 /// The options that sbatch takes from SBATCH_ variables, and then from its command line. Both
 /// overrule a script's directives.
@@ -51,6 +58,7 @@ struct Resources {
   std::optional<int> gpus_per_node;  ///< From --gres if it names GPUs, or else --gpus-per-node.
   std::optional<int> gpus_per_task;
   std::vector<std::string> hosts;  ///< Sorted, and each once.
+  std::set<std::string> excluded;
 
   bool asks_for_gpus() const { return gpus > 0 || gpus_per_node > 0 || gpus_per_task > 0; }
 };

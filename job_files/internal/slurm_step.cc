@@ -31,7 +31,9 @@ Options with_inherited(const Srun& srun) {
   };
   if (srun.options.find("ntasks-per-node") == nullptr) inherit("ntasks", "SLURM_NTASKS");
   for (const auto& [option, variable] : kSlurmOptionVariables) inherit(option, variable);
+  inherit("cpus-per-task", "SRUN_CPUS_PER_TASK");
   options.add(srun.options);
+  options.drop_doubtful({"cpus-per-task", "exclude"});
   return options;
 }
 
@@ -41,6 +43,9 @@ class Binding {
   Binding(const Options& options, const Resources& r) {
     if (const Option* given = options.find("gpu-bind")) {
       option_ = *given;
+    } else if (const Option* tres = options.find("tres-bind");
+               tres != nullptr && tres->text().starts_with("gres/gpu:")) {
+      option_ = {"tres-bind", {tres->text().substr(9, tres->text().find('+') - 9)}, tres->line};
     } else if (r.gpus_per_task) {
       option_.values = {fmt::format("per_task:{}", *r.gpus_per_task)};
     } else if (r.tasks_per_gpu) {
@@ -145,18 +150,24 @@ class Step {
     std::vector<AllocatedNode> others;
     for (size_t i = relative != nullptr ? relative->number(0) : 0; i < job_.nodes.size(); ++i) {
       const AllocatedNode& node = job_.nodes[i];
+      if (r_.excluded.contains(cluster_.nodes[node.node].name)) continue;
       (named.erase(cluster_.nodes[node.node].name) > 0 ? nodes_ : others).push_back(node);
     }
     if (!named.empty()) {
-      refuse(srun_.line, "srun asks for {}, which is not one of the job's nodes.", *named.begin());
+      cannot_tell(srun_.line,
+                  "srun asks for {0}, which the job may not get. If it does, add --sbatch "
+                  "\"--nodelist={0}\".",
+                  *named.begin());
     }
     const int available = static_cast<int>(nodes_.size() + others.size());
     int wanted =
         r_.max_nodes.value_or(nodes_.empty() ? available : static_cast<int>(nodes_.size()));
     wanted = std::min(wanted, r_.tasks.value_or(wanted));
     if (std::min(wanted, r_.min_nodes.value_or(1)) > available || available == 0) {
-      refuse(srun_.line, "srun asks for {}, but the job has {}. Raise the job's --nodes.",
-             counted(wanted, "node"), available);
+      throw Refusal(srun_.line,
+                    fmt::format("srun asks for {}, but the job has {}. Raise the job's --nodes.",
+                                counted(wanted, "node"), available),
+                    Certainty::kUnlessMoreNodes);
     }
     nodes_.insert(nodes_.end(), others.begin(), others.end());
     nodes_.resize(std::min(wanted, available));
@@ -166,15 +177,20 @@ class Step {
   void count_tasks() {
     const int64_t tasks = r_.tasks ? *r_.tasks : std::ssize(nodes_) * r_.tasks_per_node.value_or(1);
     if (tasks > kMaxProcesses) {
-      refuse(srun_.line, "srun asks for {} tasks, above the limit of {}.", tasks, kMaxProcesses);
+      cannot_tell(srun_.line, "srun asks for {} tasks, above the limit of {}.", tasks,
+                  kMaxProcesses);
     }
     tasks_ = static_cast<int>(tasks);
     int allocated = 0;
     for (const auto& node : nodes_) allocated += node.tasks;
     if (allocated == tasks_ && srun_.options.find("ntasks-per-node") == nullptr) return;
 
-    const int cpus_per_task = srun_.options.count("cpus-per-task").value_or(1);
-    const bool overcommit = options_.find("overcommit") != nullptr;
+    const int cpus_per_task = options_.count("cpus-per-task").value_or(1);
+    // A whole node whose CPUs are not stated has as many as the step needs.
+    const bool whole_node =
+        job_.options.find("exclusive") != nullptr && !cluster_.nodes[nodes_.front().node].cpus;
+    const bool overcommit = whole_node || options_.find("overcommit") != nullptr ||
+                            job_.options.find("overcommit") != nullptr;
     std::vector<AllocatedNode*> open;
     for (auto& node : nodes_) {
       node.tasks = 0;
@@ -184,18 +200,41 @@ class Step {
       std::erase_if(open, [&](const AllocatedNode* node) {
         return !overcommit && node->tasks >= std::max(node->cpus / cpus_per_task, 1);
       });
-      if (open.empty()) {
-        refuse(srun_.line,
-               "srun asks for {}, but the job has processors for only {}. Ask sbatch for as many, "
-               "with --ntasks-per-node.",
-               counted(tasks_, "task"), tasks_ - left);
-      }
+      if (open.empty()) refuse_task_count(tasks_ - left, cpus_per_task);
       for (size_t i = 0; i < open.size() && left > 0; ++i, --left) ++open[i]->tasks;
     }
   }
 
+  [[noreturn]] void refuse_task_count(int room, int cpus_per_task) const {
+    const auto asked = [&](const char* name) { return job_.options.find(name) != nullptr; };
+    const std::string problem = fmt::format(
+        "srun asks for {}, but the job has processors for only {}", counted(tasks_, "task"), room);
+    if (!asked("ntasks") && !asked("ntasks-per-node") && !asked("cpus-per-task")) {
+      cannot_tell(
+          srun_.line,
+          "{}, unless the site gives more than is asked for. If it gives whole nodes, add {}.",
+          problem, job_.asked_for_gpus ? "--sbatch --exclusive" : "--gpus-per-node N");
+    }
+    const bool inherited = cpus_per_task > 1 && srun_.options.find("cpus-per-task") == nullptr;
+    throw Refusal(
+        srun_.line,
+        fmt::format("{}.{} Ask sbatch for as many, with --ntasks-per-node.", problem,
+                    inherited ? fmt::format(" Each inherits the job's --cpus-per-task={}, in every "
+                                            "Slurm but 22.05 and 23.02.",
+                                            cpus_per_task)
+                              : ""),
+        Certainty::kUnlessMoreNodes);
+  }
+
   void count_gpus() {
-    const Resources own(srun_.options);
+    Options given = srun_.options;
+    given.drop_doubtful({"exclude"});
+    const Resources own(given);
+    if (own.asks_for_gpus() && !job_.asked_for_gpus && nodes_.front().gpus == 0) {
+      cannot_tell(srun_.line,
+                  "srun asks for GPUs, but the job asks for none. If the site gives whole nodes, "
+                  "give a node's GPUs with --gpus-per-node N.");
+    }
     int total_left = own.gpus.value_or(0) - static_cast<int>(nodes_.size());
     for (auto& node : nodes_) {
       int gpus = job_.asked_for_gpus ? node.gpus : 0;
@@ -234,7 +273,8 @@ class Step {
     if (method.starts_with("plane=")) {
       run = options_.find("distribution")->number(1, std::string_view(method).substr(6));
     } else if (method != "block" && method != "cyclic" && method != "*") {
-      refuse(srun_.line, "--distribution={} is not simulated. Use block, cyclic or plane=N.", text);
+      cannot_tell(srun_.line, "--distribution={} is not simulated. Use block, cyclic or plane=N.",
+                  text);
     }
     std::vector<std::vector<int>> ids(nodes_.size());
     std::vector<int> open = consecutive(static_cast<int>(nodes_.size()));
@@ -263,6 +303,8 @@ class Step {
         std::to_string(tasks_);
     env["SLURM_STEP_TASKS_PER_NODE"] = env["SLURM_TASKS_PER_NODE"] = fold_counts(counts);
     env["SLURM_DISTRIBUTION"] = distribution();
+    env["SLURM_LAUNCH_NODE_IPADDR"] = env["SLURM_SRUN_COMM_HOST"] =
+        cluster_.nodes[job_.batch.node].name;
     if (r_.tasks_per_node) env["SLURM_NTASKS_PER_NODE"] = std::to_string(*r_.tasks_per_node);
     if (r_.tasks_per_gpu) env["SLURM_NTASKS_PER_TRES"] = std::to_string(*r_.tasks_per_gpu);
     if (job_.batch.env.contains("SLURM_JOB_GPUS")) env.erase("CUDA_VISIBLE_DEVICES");
@@ -319,6 +361,9 @@ class Step {
 }  // namespace
 
 std::vector<ProcessSpec> start_step(const SlurmJob& job, const Cluster& cluster, const Srun& srun) {
+  if (srun.options.find("multi-prog") != nullptr || srun.options.find("het-group") != nullptr) {
+    cannot_tell(srun.line, "srun's --multi-prog and --het-group are not simulated.");
+  }
   return Step(job, cluster, srun).start();
 }
 

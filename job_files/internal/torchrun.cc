@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "lockstep/framework/internal/text.h"
+#include "lockstep/job_files/internal/addresses.h"
 #include "lockstep/job_files/internal/process.h"
 #include "lockstep/job_files/internal/unknown.h"
 
@@ -28,6 +29,9 @@ Options all_options(const Agent& agent) {
     if (name != "standalone" || it->second != "0") options.add({name, {it->second}, agent.line});
   }
   options.add(agent.options);
+  if (options.unread && options.find("nproc-per-node") == nullptr) {
+    require_known(options.unread->text, options.unread->text, options.unread->line);
+  }
   return options;
 }
 
@@ -39,7 +43,6 @@ struct Settings {
       min_nodes = nodes->number(1, bounds.front());
       max_nodes = nodes->number(min_nodes, bounds.back());
     }
-    if (const Option* rank = options.find("node-rank")) node_rank = rank->number(0);
     read_workers(cluster);
 
     const Option* endpoint = options.find("rdzv-endpoint");
@@ -49,6 +52,9 @@ struct Settings {
         options.find("standalone") != nullptr ||
         (is_static && max_nodes == 1 && endpoint == nullptr && !options.find("master-port"));
     if (standalone) is_static = false;
+    if (const Option* rank = options.find("node-rank"); rank != nullptr && is_static) {
+      node_rank = rank->number(0);
+    }
     if (const Option* id = options.find("rdzv-id"))
       run_id = shown(with_unset_as_empty(id->values.front()));
 
@@ -80,6 +86,7 @@ struct Settings {
   int node_rank = 0;
   bool is_static = true;
   bool standalone = false;
+  bool counts_cpus = false;  ///< Of a node that does not state them.
   std::string run_id = "none";
   std::string host = "127.0.0.1";
   int port = 0;  ///< 0 means any free one.
@@ -103,27 +110,35 @@ struct Settings {
     }
     const int gpus = visible_gpu_count(agent->process, cluster);
     if (text == "gpu" && gpus == 0) {
-      refuse(line("nproc-per-node"), "torchrun has {}, but sees no GPU. Ask for GPUs.",
-             option->written());
+      cannot_tell(line("nproc-per-node"),
+                  "torchrun has {}, but the job asks for no GPU that it would see. If the site "
+                  "gives them unasked, add --gpus-per-node N.",
+                  option->written());
     }
-    workers =
-        text != "cpu" && gpus > 0 ? gpus : cluster.nodes[agent->process.node].cpus.value_or(1);
+    const std::optional<int> cpus = cluster.nodes[agent->process.node].cpus;
+    const bool counts_gpus = text != "cpu" && gpus > 0;
+    counts_cpus = !counts_gpus && !cpus;
+    workers = counts_gpus ? gpus : cpus.value_or(1);
   }
 
   // An address or port that a command works out is taken to be a good one.
   void read_host(const Option& option, const std::string& text, const std::string& first_host) {
+    if (!has_unknown(text) && with_unset_as_empty(text).empty())
+      require_known(text, option.written(), option.line);
     host = has_unknown(text) ? first_host : with_unset_as_empty(text);
-    if (!host.empty()) return;
-    refuse(option.line, "{} names no host{}. Give it the first node's name.", option.written(),
-           doubt(text) ? ", since " + *doubt(text) : "");
+    if (host.empty() ||
+        (!host.starts_with('[') && host.find_first_of(",[ \n") != std::string::npos)) {
+      refuse(option.line, "{} names no single host. Give it the first node's name.",
+             option.written());
+    }
   }
 
   void read_port(const Option& option, const std::string& text) {
     if (has_unknown(text)) return;
+    require_known(text, option.written(), option.line);
     port = parse_integer(text).value_or(-1);
     if (port >= 0 && port <= 65535) return;
-    refuse(option.line, "{} has no valid port{}. Give one from 1 to 65535.", option.written(),
-           doubt(text) ? ", since " + *doubt(text) : "");
+    refuse(option.line, "{} has no valid port. Give one from 1 to 65535.", option.written());
   }
 };
 
@@ -138,10 +153,13 @@ void check_count(const std::vector<Settings>& agents) {
     }
     const int needed = s.is_static ? s.max_nodes : s.min_nodes;
     if (count < needed) {
-      refuse(s.line("nnodes"),
-             "torchrun waits for --nnodes={}, but runs only {}. Start it once on each node (under "
-             "Slurm, with srun and one task per node), or set --nnodes={}.",
-             needed, counted(count, "time"), count);
+      throw Refusal(
+          s.line("nnodes"),
+          fmt::format(
+              "torchrun waits for --nnodes={}, but runs only {}. Start it once on each node (under "
+              "Slurm, with srun and one task per node), or set --nnodes={}.",
+              needed, counted(count, "time"), count),
+          Certainty::kUnlessMoreNodes);
     }
     if (count > s.max_nodes) {
       refuse(s.line("nnodes"),
@@ -175,24 +193,19 @@ void sort_by_node_rank(std::vector<Settings>& agents) {
 }
 
 void check_meeting_point(const std::vector<Settings>& agents, const Cluster& cluster,
-                         const Launch& launch) {
+                         const Launch& launch, Remarks& remarks) {
   const Settings& first = agents.front();
   const int line =
       first.line(first.options.find("rdzv-endpoint") ? "rdzv-endpoint" : "master-addr");
   std::set<int> nodes;
   for (const Settings& s : agents) nodes.insert(s.agent->process.node);
-  const auto meeting_node = [&](const Settings& s) -> std::optional<int> {
-    if (s.host == "localhost" || s.host.starts_with("127.")) return s.agent->process.node;
-    if (const auto alias = launch.host_aliases.find(s.host); alias != launch.host_aliases.end())
-      return alias->second;
-    const auto node = std::ranges::find(cluster.nodes, s.host, &Node::name);
-    return node == cluster.nodes.end() ? std::nullopt
-                                       : std::optional<int>(node - cluster.nodes.begin());
+  const auto meeting_node = [&](const Settings& s) {
+    return is_loopback(s.host) ? s.agent->process.node : find_node(s.host, cluster, launch);
   };
   const auto host = meeting_node(first);
   for (const Settings& s : agents) {
-    const bool loopback = s.host == "localhost" || s.host.starts_with("127.");
-    const bool same_host = s.host == first.host && !loopback ? true : meeting_node(s) == host;
+    const bool same_host =
+        (s.host == first.host && !is_loopback(s.host)) || (host && meeting_node(s) == host);
     if (!same_host || s.port != first.port || (s.port == 0 && agents.size() > 1)) {
       refuse(line,
              "torchrun's agents never meet: the one on {} looks for {}:{}, and the one on {} for "
@@ -206,6 +219,10 @@ void check_meeting_point(const std::vector<Settings>& agents, const Cluster& clu
              first.run_id, s.run_id);
     }
   }
+  // etcd is a server of its own.
+  if (!host && !first.options.text("rdzv-backend").value_or("").starts_with("etcd")) {
+    leave_host_open(first.host, line, remarks);
+  }
   if (host && (first.is_static ? *host != first.agent->process.node : !nodes.contains(*host))) {
     refuse(line, "torchrun's agents meet at {}, where {} runs. Name the first node instead.",
            first.host, first.is_static ? "no agent of node rank 0" : "none of them");
@@ -215,6 +232,20 @@ void check_meeting_point(const std::vector<Settings>& agents, const Cluster& clu
            cluster.nodes[host.value_or(0)].name,
            first.is_static ? "--master-port" : "--rdzv-endpoint");
   }
+}
+
+void add_elastic_variables(const Settings& s, int restart_count, Variables& env) {
+  env["ROLE_WORLD_SIZE"] = env["WORLD_SIZE"];
+  const Option* role = s.options.find("role");
+  env["ROLE_NAME"] = role != nullptr ? shown(role->values.front()) : "default";
+  env["TORCHELASTIC_RUN_ID"] = s.standalone ? "00000000-0000-4000-8000-000000000000" : s.run_id;
+  const Option* restarts = s.options.find("max-restarts");
+  env["TORCHELASTIC_MAX_RESTARTS"] = restarts != nullptr ? shown(restarts->values.front()) : "0";
+  env["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restart_count);
+  env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
+  env["TORCHELASTIC_USE_AGENT_STORE"] = "True";
+  env.emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+  if (s.workers > 1) env.emplace("OMP_NUM_THREADS", "1");
 }
 
 }  // namespace
@@ -248,7 +279,7 @@ void fill_in_rendezvous(std::vector<Agent>& agents, const Cluster& cluster) {
 }
 
 std::vector<ProcessSpec> start_workers(const std::vector<Agent>& agents, const Cluster& cluster,
-                                       const Launch& launch, int restart_count) {
+                                       const Launch& launch, int restart_count, Remarks& remarks) {
   const std::string& first_host = cluster.nodes[agents.front().process.node].name;
   std::vector<Settings> group;
   int64_t world_size = 0;
@@ -256,10 +287,15 @@ std::vector<ProcessSpec> start_workers(const std::vector<Agent>& agents, const C
     world_size += group.emplace_back(agent, cluster, first_host).workers;
   check_count(group);
   if (group.front().is_static) sort_by_node_rank(group);
-  check_meeting_point(group, cluster, launch);
+  check_meeting_point(group, cluster, launch, remarks);
+  if (group.front().counts_cpus) {
+    remarks.leave_open(group.front().line("nproc-per-node"),
+                       "With no GPU to see, torchrun starts a worker for each CPU of the node. If "
+                       "there are GPUs, add --gpus-per-node N.");
+  }
   if (world_size > kMaxProcesses) {
-    refuse(group.front().line("nproc-per-node"),
-           "torchrun starts {} workers, above the limit of {}.", world_size, kMaxProcesses);
+    cannot_tell(group.front().line("nproc-per-node"),
+                "torchrun starts {} workers, above the limit of {}.", world_size, kMaxProcesses);
   }
 
   const Settings& first = group.front();
@@ -271,24 +307,17 @@ std::vector<ProcessSpec> start_workers(const std::vector<Agent>& agents, const C
     const Settings& s = group[node_rank];
     ProcessSpec worker = s.agent->process;
     Variables& env = worker.env;
-    env["WORLD_SIZE"] = env["ROLE_WORLD_SIZE"] = std::to_string(world_size);
-    env["LOCAL_WORLD_SIZE"] = std::to_string(s.workers);
-    env["GROUP_RANK"] = std::to_string(node_rank);
-    env["GROUP_WORLD_SIZE"] = std::to_string(group.size());
-    const Option* role = s.options.find("role");
-    env["ROLE_NAME"] = role != nullptr ? shown(role->values.front()) : "default";
+    env["WORLD_SIZE"] = std::to_string(world_size);
     env["MASTER_ADDR"] = first.is_static ? first.host : first_host;
     env["MASTER_PORT"] = std::to_string(port);
-    env["TORCHELASTIC_RUN_ID"] = s.standalone ? "00000000-0000-4000-8000-000000000000" : s.run_id;
-    const Option* restarts = s.options.find("max-restarts");
-    env["TORCHELASTIC_MAX_RESTARTS"] = restarts != nullptr ? shown(restarts->values.front()) : "0";
-    env["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restart_count);
-    env["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGHUP,SIGQUIT";
-    env["TORCHELASTIC_USE_AGENT_STORE"] = "True";
-    env.emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
-    if (s.workers > 1) env.emplace("OMP_NUM_THREADS", "1");
+    const bool deepspeed = s.agent->launcher == "deepspeed";
+    env[deepspeed ? "LOCAL_SIZE" : "LOCAL_WORLD_SIZE"] = std::to_string(s.workers);
+    env[deepspeed ? "CROSS_RANK" : "GROUP_RANK"] = std::to_string(node_rank);
+    env[deepspeed ? "CROSS_SIZE" : "GROUP_WORLD_SIZE"] = std::to_string(group.size());
+    if (!deepspeed) add_elastic_variables(s, restart_count, env);
     for (int local_rank = 0; local_rank < s.workers; ++local_rank) {
-      env["RANK"] = env["ROLE_RANK"] = std::to_string(workers.size());
+      env["RANK"] = std::to_string(workers.size());
+      if (!deepspeed) env["ROLE_RANK"] = env["RANK"];
       env["LOCAL_RANK"] = std::to_string(local_rank);
       workers.push_back(worker);
     }

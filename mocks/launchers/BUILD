@@ -37,6 +37,7 @@ lockstep_library(
         ":launch",
         "//job_files:kubeflow",
         "//job_files:mpirun",
+        "//job_files:schedulers",
         "//job_files:slurm",
         "//job_files:torchrun",
         "//job_files/internal/shell",

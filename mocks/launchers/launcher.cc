@@ -4,6 +4,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/job_files/internal/kubeflow.h"
+#include "lockstep/job_files/internal/lsf.h"
 #include "lockstep/job_files/internal/mpirun.h"
 #include "lockstep/job_files/internal/refusal.h"
 #include "lockstep/job_files/internal/shell/shell.h"
@@ -55,9 +56,9 @@ Launch start(const ManualLauncher& manual, const Cluster& cluster, int /*restart
 /// A command's options as a shell in `process` would expand them.
 Options options_in(const ProcessSpec& process, const Cluster& cluster, const OptionTable& table,
                    const std::string& options) {
-  Budget budget;
+  Surroundings world;
   Words words;
-  Shell shell(process.env, cluster.nodes[process.node].name, budget,
+  Shell shell(process.env, cluster.nodes[process.node].name, world,
               [&](const ShellCommand& command) {
                 words = command.words;
                 return unknown(words.front().text);
@@ -77,7 +78,8 @@ void run_torchrun(const std::string& options, const Cluster& cluster, int restar
     agents.push_back({process, options_in(process, cluster, torchrun_table(), options)});
   }
   fill_in_rendezvous(agents, cluster);
-  launch.processes = start_workers(agents, cluster, launch, restart_count);
+  Remarks unheard;
+  launch.processes = start_workers(agents, cluster, launch, restart_count, unheard);
 }
 
 Launch start(const SlurmLauncher& slurm, const Cluster& cluster, int restart_count) {
@@ -125,7 +127,8 @@ Launch start(const KubeflowLauncher& kubeflow, const Cluster& cluster, int resta
   if (workers < 0 || workers >= kMaxProcesses) {
     refuse(0, "workers={} must be from 0 to {}.", workers, kMaxProcesses - 1);
   }
-  Launch launch = create_pods({.master = {.count = 1}, .workers = {.count = workers}}, cluster);
+  Launch launch =
+      schedule(pods_of({.master = {.count = 1}, .workers = {.count = workers}}), cluster);
   if (kubeflow.torchrun) run_torchrun(*kubeflow.torchrun, cluster, restart_count, launch);
   return launch;
 }
@@ -155,15 +158,12 @@ Launch start(const LsfLauncher& lsf, const Cluster& cluster, int /*restart_count
     launch.allocated_gpus.push_back(consecutive(node.gpus));
     task.env["LSB_JOBID"] = "1000";
     task.env["LSB_DJOB_RANKFILE"] = rank_file;
-    task.env["JSM_NAMESPACE_SIZE"] = std::to_string(size);
-    task.env["JSM_NAMESPACE_LOCAL_SIZE"] = std::to_string(tasks_on(node));
     for (int local_rank = 0; local_rank < tasks_on(node); ++local_rank) {
-      task.env["JSM_NAMESPACE_RANK"] = std::to_string(launch.processes.size());
-      task.env["JSM_NAMESPACE_LOCAL_RANK"] = std::to_string(local_rank);
       launch.processes.push_back(task);
       launch.files[rank_file] += node.name + "\n";
     }
   }
+  number_jsrun_tasks(launch.processes);
   return launch;
 }
 

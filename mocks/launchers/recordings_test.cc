@@ -25,6 +25,11 @@ Cluster recorded_cluster() {
   return cluster;
 }
 
+/// The recordings leave these out.
+bool is_address(const std::string& name) {
+  return name == "SLURM_LAUNCH_NODE_IPADDR" || name == "SLURM_SRUN_COMM_HOST";
+}
+
 /// Every variable that differs, but for those that `ignored` accepts.
 template <typename Ignored>
 void expect_same(const std::vector<ProcessSpec>& fake, const std::vector<json>& real,
@@ -94,8 +99,9 @@ TEST(RecordedSlurm, EveryProcessHasTheRecordedNodeAndVariables) {
     }
     for (size_t run = 0; run < runs.size(); ++run) {
       const JobFile job = parse_job_file(up_to_run(recorded["script"], run), "job.sh", options);
-      expect_same(job.launch.processes, runs[run], job.cluster,
-                  [](const std::string& name) { return name.starts_with("SBATCH_"); });
+      expect_same(job.launch.processes, runs[run], job.cluster, [](const std::string& name) {
+        return name.starts_with("SBATCH_") || is_address(name);
+      });
     }
     ++compared;
   }
@@ -161,8 +167,8 @@ TEST(RecordedTorchrun, EveryWorkerHasTheRecordedVariables) {
     const bool free_port = first["MASTER_ADDR"] == "head";
     const bool uuid = first["TORCHELASTIC_RUN_ID"].get<std::string>().size() == 36;
     expect_same(job.launch.processes, workers, job.cluster, [&](const std::string& name) {
-      return (!in_slurm && name.starts_with("SLURM")) || (free_port && name == "MASTER_PORT") ||
-             (uuid && name == "TORCHELASTIC_RUN_ID");
+      return is_address(name) || (!in_slurm && name.starts_with("SLURM")) ||
+             (free_port && name == "MASTER_PORT") || (uuid && name == "TORCHELASTIC_RUN_ID");
     });
   }
 }

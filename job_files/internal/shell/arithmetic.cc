@@ -149,6 +149,13 @@ class Evaluator {
         return assign(name, apply(update.substr(0, 1), value, expression(depth + 1)));
     }
     if (!rest_.starts_with("==") && take("=")) return assign(name, expression(depth + 1));
+    // A counter may start unset. A name in capitals is rather one that the surroundings export.
+    const auto& items = scope_.items(name);
+    if (items.empty() ? lockstep::internal::lower_case(name) != name
+                      : value == 0 && doubt(items[0])) {
+      cause_ = unknown(fmt::format("${}", name), items.empty() ? unset(name) : items[0]);
+      return std::nullopt;
+    }
     return value;
   }
 
@@ -182,7 +189,7 @@ class Evaluator {
 std::string evaluate_arithmetic(std::string_view expression, Scope& scope) {
   for (size_t i = 0; i < expression.size(); ++i) {
     if (const size_t mark = mark_length(expression.substr(i))) {
-      return std::string(expression.substr(i, mark));
+      return unknown(expression.substr(i, mark), expression.substr(i, mark));
     }
   }
   return Evaluator(expression, scope).result();

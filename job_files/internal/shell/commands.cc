@@ -1,14 +1,12 @@
 // Shell: assignments, builtins and other simple commands.
 
 #include <algorithm>
-#include <sstream>
 #include <utility>
 
 #include <fmt/ranges.h>
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/job_files/internal/shell/conditions.h"
-#include "lockstep/job_files/internal/shell/filters.h"
 #include "lockstep/job_files/internal/shell/shell.h"
 
 namespace lockstep::test::launchers {
@@ -45,7 +43,7 @@ std::optional<std::string> Shell::assign(const Word& word) {
   const std::string value = word.text.substr(length);
   std::vector<std::string> items;
   if (length > name.size() + 1) items = scope_.items(name);
-  for (const auto& item : items) budget_.spend(30 + std::ssize(item), word.line);
+  for (const auto& item : items) world_.budget.spend(30 + std::ssize(item), word.line);
 
   if (word.text[name.size()] == '[') {
     const std::string subscript = word.text.substr(name.size() + 1, length - name.size() - 3);
@@ -62,11 +60,16 @@ std::optional<std::string> Shell::assign(const Word& word) {
     // Read as commands, each line of the list gives its words.
     const Statement lines = parse_script(value.substr(1, value.size() - 2), word.line);
     for (const Statement& line : lines.children) {
+      if (line.kind != Statement::Kind::kCommand) items.push_back(unknown(value));
       for (Word& item : expand(line, 0)) items.push_back(std::move(item.text));
     }
   } else {
     items.resize(std::max<size_t>(items.size(), 1));
     items.front() += expander(word.line).text(value);
+  }
+  if (items.size() == 1 && has_unknown(items.front())) {
+    const auto given = world_.given.find(name);
+    items.front() = given != world_.given.end() ? given->second : held_by(items.front(), name);
   }
   scope_.set(name, std::move(items));
   if (Scope::Variable& variable = scope_.variables[name]; !variable.readonly)
@@ -133,8 +136,10 @@ Shell::Status Shell::command(const Statement& statement, Streams& io) {
   size_t assignments = 0;
   while (assignments < raw.size() && assignment_length(raw[assignments].text) > 0) ++assignments;
   if (assignments == raw.size()) {
-    for (const Word& word : raw) assign(word);
-    return Status::kTrue;
+    bool known = true;
+    for (const Word& word : raw)
+      known &= std::ranges::none_of(scope_.items(*assign(word)), has_unknown);
+    return known ? Status::kTrue : Status::kAssumed;
   }
   if (declares(raw.front().text)) {
     declare(raw);
@@ -142,9 +147,6 @@ Shell::Status Shell::command(const Statement& statement, Streams& io) {
   }
 
   Words words = expand(statement, assignments);
-  const auto program = std::ranges::find_if(
-      words, [](const Word& word) { return !with_unset_as_empty(word.text).empty(); });
-  words.erase(words.begin(), program);
   if (words.empty()) return Status::kTrue;
 
   // Assignments before a command hold for that command alone.
@@ -157,8 +159,9 @@ Shell::Status Shell::command(const Statement& statement, Streams& io) {
   }
   std::optional<Status> status = builtin(statement, words, io);
   if (!status) {
-    budget_.spend(scope_.bytes() + 50 * std::ssize(scope_.variables), statement.line);
-    io.output += runner_({std::move(words), scope_.environment(), background_, scope_.lines()});
+    const bool replaces_shell = words.front().text == "exec" && words.size() > 1;
+    io.output += runner_({std::move(words), &scope_, io.input, background_});
+    if (replaces_shell) jump_ = Jump::kExit;
   }
   for (auto& [name, variable] : outer) scope_.variables[name] = std::move(variable);
   return status.value_or(Status::kAssumed);
@@ -179,19 +182,18 @@ std::optional<Shell::Status> Shell::builtin(const Statement& statement, const Wo
     return call(*body, words, io);
   }
   if (name == "false") return Status::kFalse;
-  if (name == "test" || name == "[" || name == "[[") {
-    const bool closed = name != "test" && !arguments.empty();
-    const auto holds =
-        evaluate_condition(arguments.first(arguments.size() - (closed ? 1 : 0)), name == "[[");
-    return !holds ? Status::kUnknown : *holds ? Status::kTrue : Status::kFalse;
-  }
+  if (name == "test" || name == "[" || name == "[[") return test(texts, statement.line);
+  if (name == "getopts") return next_option(arguments);
+  if (name == "source" || name == ".") return source(arguments, statement.line, io);
   if (name == "read" || name == "mapfile" || name == "readarray") {
-    read(name, arguments, io);
-    return Status::kAssumed;
+    return read(name, arguments, statement.line, io);
   }
 
   if (const auto jump = kJumps.find(name); jump != kJumps.end()) {
     jump_ = jump->second;
+    const bool fails = lockstep::internal::parse_integer(texts.back()).value_or(0) != 0;
+    if (jump_ == Jump::kExit && fails && !world_.at.condition)
+      world_.at.failed_exit = statement.line;
   } else if (name == "unset") {
     for (const std::string& variable : arguments) {
       if (!scope_.variables[variable].readonly) scope_.variables.erase(variable);
@@ -212,10 +214,8 @@ std::optional<Shell::Status> Shell::builtin(const Statement& statement, const Wo
   } else if (name == "eval") {
     io.output += run(fmt::format("{}", fmt::join(arguments, " ")), statement.line);
     return Status::kAssumed;
-  } else if (const auto output = run_filter(texts, io.input, budget_, statement.line)) {
-    io.output += *output;
   } else if (name != "true" && name != ":") {
-    return std::nullopt;
+    return filter(texts, statement.line, io);
   }
   return Status::kTrue;
 }
@@ -232,28 +232,44 @@ Shell::Status Shell::call(const Statement& function, const Words& words, Streams
   return Status::kAssumed;
 }
 
-void Shell::read(const std::string& name, std::span<const std::string> arguments, Streams& io) {
-  std::vector<std::string> names;
-  bool array = name != "read";
-  for (const std::string& argument : arguments) {
-    array = array || matches("-*a", argument);
-    if (name_length(argument) > 0) names.push_back(argument);
+Shell::Status Shell::test(std::span<const std::string> words, int line) {
+  const std::string& name = words.front();
+  words = words.subspan(1);
+  if (name != "test" && !words.empty()) words = words.first(words.size() - 1);
+  world_.at.tested.clear();
+  for (const std::string& word : words) {
+    if (with_unset_as_empty(word) != word) world_.at.tested = word;
   }
-  budget_.spend(4 * std::ssize(io.input), 0);
-  std::vector<std::string> items = {io.input};
-  if (!doubt(io.input)) {
-    std::string text = name == "read" ? io.input.substr(0, io.input.find('\n')) : io.input;
-    for (const std::string& separators : scope_.items("IFS")) {
-      for (const char separator : separators) std::ranges::replace(text, separator, ' ');
-    }
-    items.clear();
-    std::istringstream stream(text);
-    for (std::string item; stream >> item;) items.push_back(item);
+  const bool negated = words.size() == 3 && words.front() == "!";
+  const auto plain = words.subspan(negated ? 1 : 0);
+  if (plain.size() == 2 && plain[0] == "-f" &&
+      (world_.files.written(plain[1]) != nullptr ||
+       (plain[1].ends_with(".sh") &&
+        world_.files.open(plain[1], line, world_.remarks) != nullptr))) {
+    return negated ? Status::kFalse : Status::kTrue;
   }
-  for (size_t i = 0; i < names.size(); ++i) {
-    const std::string item = doubt(io.input) ? io.input : i < items.size() ? items[i] : "";
-    scope_.set(names[i], array ? items : std::vector{item});
+  const auto holds = evaluate_condition(words, name == "[[");
+  return !holds ? Status::kUnknown : *holds ? Status::kTrue : Status::kFalse;
+}
+
+/// getopts LETTERS NAME, for options that each have a word of their own.
+Shell::Status Shell::next_option(std::span<const std::string> arguments) {
+  const auto& position = scope_.items("OPTIND");
+  size_t next =
+      position.empty() ? 1 : lockstep::internal::parse_integer<size_t>(position[0]).value_or(1);
+  scope_.set("OPTIND", {std::to_string(next)});
+  const auto& words = scope_.arguments;
+  if (arguments.size() < 2 || next == 0 || next > words.size()) return Status::kFalse;
+  const std::string& word = words[next - 1];
+  if (word.size() < 2 || word.front() != '-' || word == "--") return Status::kFalse;
+  const std::string letter = word.substr(1, 1);
+  if (arguments[0].find(letter + ":") != std::string::npos) {
+    scope_.set("OPTARG",
+               {word.size() > 2 || next == words.size() ? word.substr(2) : words[next++]});
   }
+  scope_.set(arguments[1], {arguments[0].find(letter) != std::string::npos ? letter : "?"});
+  scope_.set("OPTIND", {std::to_string(next + 1)});
+  return Status::kTrue;
 }
 
 }  // namespace lockstep::test::launchers

@@ -1,6 +1,7 @@
 // Shell: sequences, pipelines, branches and loops.
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "lockstep/job_files/internal/shell/shell.h"
@@ -9,14 +10,29 @@ namespace lockstep::test::launchers {
 
 using Kind = Statement::Kind;
 
-Shell::Shell(const Variables& env, std::string_view host, Budget& budget, Runner runner)
-    : budget_(budget), runner_(std::move(runner)) {
+namespace {
+
+std::string uncounted(int line) {
+  return fmt::format("How often the loop on line {} runs cannot be known.", line % kLinesPerFile);
+}
+
+}  // namespace
+
+Shell::Shell(const Variables& env, std::string_view host, Surroundings& world, Runner runner)
+    : world_(world), runner_(std::move(runner)) {
   for (const auto& [name, value] : env) scope_.variables[name] = {{value}, /*exported=*/true};
+  scope_.set("IFS", {" \t\n"});
   scope_.set("HOSTNAME", {std::string(host)});
 }
 
+void Shell::set_arguments(std::string script, std::vector<std::string> arguments) {
+  scope_.set("BASH_SOURCE", {script});
+  scope_.script = std::move(script);
+  scope_.arguments = std::move(arguments);
+}
+
 std::string Shell::run(std::string_view script, int first_line) {
-  budget_.spend(4 * std::ssize(script), first_line);
+  world_.budget.spend(4 * std::ssize(script), first_line);
   Streams io;
   execute(parse_script(script, first_line), io);
   return io.output;
@@ -24,27 +40,20 @@ std::string Shell::run(std::string_view script, int first_line) {
 
 Expander Shell::expander(int line) {
   const auto substitute = [this](std::string_view script, int at) {
-    budget_.spend(4 * std::ssize(script), at);
+    world_.budget.spend(4 * std::ssize(script), at);
     Streams io;
     in_subshell(parse_script(script, at), io);
     return io.output;
   };
-  return {scope_, budget_, substitute, line};
+  return {scope_, world_.budget, substitute, line};
 }
 
 Shell::Status Shell::execute(const Statement& statement, Streams& io) {
-  const Budget::Nested nested(budget_, statement.line);
-  budget_.spend(200, statement.line);
-  if (!statement.here_string && !statement.reads_file && !statement.writes_file) {
-    return dispatch(statement, io);
-  }
-  Streams redirected{.input = statement.reads_file ? unknown("a file") : io.input};
-  if (statement.here_string) {
-    redirected.input = expander(statement.line).text(*statement.here_string) + "\n";
-  }
-  const Status status = dispatch(statement, redirected);
-  if (!statement.writes_file) io.output += redirected.output;
-  return status;
+  const Budget::Nested nested(world_.budget, statement.line);
+  world_.budget.spend(200, statement.line);
+  const bool redirects = statement.here_string || statement.here_document || statement.input_file ||
+                         statement.output_file;
+  return redirects ? redirect(statement, io) : dispatch(statement, io);
 }
 
 Shell::Status Shell::dispatch(const Statement& statement, Streams& io) {
@@ -81,6 +90,8 @@ Shell::Status Shell::dispatch(const Statement& statement, Streams& io) {
       return and_or(statement, io);
     case Kind::kIf:
       status = execute(children[0], io);
+      if (status == Status::kAssumed) status = Status::kUnknown;
+      status = chosen(status, statement.line);
       if (status == Status::kTrue) return execute(children[1], io);
       if (status == Status::kFalse) return execute(children[2], io);
       return either(children[1], children[2], statement.line, io);
@@ -93,12 +104,14 @@ Shell::Status Shell::dispatch(const Statement& statement, Streams& io) {
     case Kind::kFunction:
       functions_[statement.words[0].text] = std::make_shared<Statement>(children[0]);
       return status;
+    case Kind::kError:
+      throw Refusal(*statement.error);
   }
   return status;
 }
 
 Shell::Status Shell::in_subshell(const Statement& statement, Streams& io) {
-  budget_.spend(scope_.bytes() + 50 * std::ssize(scope_.variables), statement.line);
+  world_.budget.spend(scope_.cost(), statement.line);
   Scope outer = scope_;
   const Status status = execute(statement, io);
   scope_ = std::move(outer);
@@ -118,7 +131,7 @@ Shell::Status Shell::pipeline(const Statement& statement, Streams& io) {
 }
 
 Shell::Status Shell::and_or(const Statement& statement, Streams& io) {
-  const Status left = execute(statement.children[0], io);
+  const Status left = chosen(execute(statement.children[0], io), statement.line);
   if (jump_ != Jump::kNone) return left;
   if (left == Status::kUnknown) return either(statement.children[1], {}, statement.line, io);
   if ((left == Status::kFalse) == (statement.kind == Kind::kAnd)) return left;
@@ -126,9 +139,19 @@ Shell::Status Shell::and_or(const Statement& statement, Streams& io) {
   return left == Status::kAssumed && right == Status::kTrue ? left : right;
 }
 
+Shell::Status Shell::chosen(Status status, int line) const {
+  const auto choice = world_.choices.find(line);
+  if (status != Status::kUnknown || choice == world_.choices.end()) return status;
+  return choice->second ? Status::kTrue : Status::kFalse;
+}
+
 Shell::Status Shell::either(const Statement& first, const Statement& second, int line,
                             Streams& io) {
-  budget_.spend(scope_.bytes() + 50 * std::ssize(scope_.variables), line);
+  if (const Status choice = chosen(Status::kUnknown, line); choice != Status::kUnknown) {
+    return execute(choice == Status::kTrue ? first : second, io);
+  }
+  const auto outer = std::exchange(world_.at.condition, world_.at.condition.value_or(line));
+  world_.budget.spend(scope_.cost(), line);
   const size_t printed = io.output.size();
   Scope other = scope_;
   execute(first, io);
@@ -136,8 +159,9 @@ Shell::Status Shell::either(const Statement& first, const Statement& second, int
   std::swap(scope_, other);
   execute(second, io);
   const Jump second_jump = std::exchange(jump_, Jump::kNone);
+  world_.at.condition = outer;
 
-  const std::string mark = unknown(fmt::format("the outcome of the condition on line {}", line));
+  const std::string mark = outcome_of(line);
   if (io.output.size() > printed) io.output += mark;
   may_have_jumped_ |= first_jump != Jump::kNone || second_jump != Jump::kNone;
   if (first_jump == second_jump) jump_ = first_jump;
@@ -148,7 +172,9 @@ Shell::Status Shell::either(const Statement& first, const Statement& second, int
     scope_.variables[name].exported |= variable.exported;
   }
   for (auto& [name, variable] : scope_.variables) {
-    if (variable.items != other.items(name)) variable.items = {mark};
+    if (variable.items == other.items(name)) continue;
+    const auto given = world_.given.find(name);
+    variable.items = {given != world_.given.end() ? given->second : mark};
   }
   return Status::kUnknown;
 }
@@ -160,24 +186,33 @@ bool Shell::leaves_loop() {
 }
 
 Shell::Status Shell::for_loop(const Statement& statement, Streams& io) {
-  for (const Word& item : expand(statement, 1)) {
-    if (!item.text.empty() && with_unset_as_empty(item.text).empty()) continue;
+  const std::string outer = world_.at.doubt;
+  const Words items = expand(statement, 1);
+  for (const Word& item : items) {
+    if (is_mark(item.text)) world_.at.doubt = uncounted(statement.line);
+  }
+  for (const Word& item : items) {
+    // An unset list is taken to have one item, so that the loop's commands are seen.
     scope_.set(statement.words[0].text, {item.text});
     execute(statement.children[0], io);
     if (leaves_loop()) break;
   }
+  world_.at.doubt = outer;
   return Status::kAssumed;
 }
 
 Shell::Status Shell::while_loop(const Statement& statement, Streams& io) {
   const auto& children = statement.children;
   while (true) {
-    budget_.spend(scope_.bytes() + 50 * std::ssize(scope_.variables), statement.line);
-    const auto before = scope_.variables;
+    world_.budget.spend(scope_.cost(), statement.line);
+    const auto before = std::tuple(scope_.variables, scope_.arguments, io.input.size());
     const Status status = execute(children[0], io);
     if (status == Status::kFalse) return Status::kTrue;
     if (status != Status::kTrue) {
+      const std::string outer = std::exchange(world_.at.doubt, uncounted(statement.line));
       either(children[1], {}, statement.line, io);
+      leaves_loop();
+      world_.at.doubt = outer;
       return Status::kAssumed;
     }
     may_have_jumped_ = false;
@@ -185,16 +220,20 @@ Shell::Status Shell::while_loop(const Statement& statement, Streams& io) {
     if (leaves_loop() || may_have_jumped_) return Status::kAssumed;
     if (children.size() > 2) execute(children[2], io);
     // A loop that only retries or waits does the same again.
-    if (scope_.variables == before) return Status::kAssumed;
+    if (std::tuple(scope_.variables, scope_.arguments, io.input.size()) == before)
+      return Status::kAssumed;
   }
 }
 
 Shell::Status Shell::case_of(const Statement& statement, Streams& io) {
   Expander words = expander(statement.line);
-  const std::string subject = with_unset_as_empty(words.text(statement.words[0].text));
+  const std::string written = words.text(statement.words[0].text);
+  const std::string subject = with_unset_as_empty(written);
+  world_.at.tested = subject == written ? "" : written;
   for (const Statement& arm : statement.children) {
     if (has_unknown(subject)) {
-      either(arm, {}, statement.line, io);
+      either(arm, {}, arm.line, io);
+      if (chosen(Status::kUnknown, arm.line) == Status::kTrue) break;
     } else if (std::ranges::any_of(arm.words, [&](const Word& pattern) {
                  return matches(words.text(pattern.text), subject);
                })) {

@@ -8,6 +8,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/job_files/internal/shell/arithmetic.h"
+#include "lockstep/job_files/internal/shell/filters.h"
 
 namespace lockstep::test::launchers {
 namespace {
@@ -62,7 +63,8 @@ std::optional<std::pair<int, int>> brace_range(std::string_view word) {
 
 class Expander::Fields {
  public:
-  explicit Fields(bool splits) : splits_(splits) {}
+  /// Without separators nothing is split.
+  explicit Fields(std::string_view separators = "") : separators_(separators) {}
 
   void add(std::string_view text) {
     if (!open_) words_.emplace_back();
@@ -70,12 +72,12 @@ class Expander::Fields {
     words_.back() += text;
   }
 
-  /// What a substitution gave. Outside quotes, blanks in it end a word.
+  /// What a substitution gave. Outside quotes, a separator in it ends a word.
   void add_result(std::string_view text, bool quoted) {
-    if (quoted || !splits_) return add(text);
+    if (quoted || separators_.empty()) return add(text);
     while (!text.empty()) {
       const size_t length = std::max<size_t>(mark_length(text), 1);
-      if (text.front() == ' ' || text.front() == '\t' || text.front() == '\n') {
+      if (separators_.find(text.front()) != kNotFound) {
         open_ = false;
       } else {
         add(text.substr(0, length));
@@ -94,10 +96,16 @@ class Expander::Fields {
   std::vector<std::string> take() { return std::move(words_); }
 
  private:
-  bool splits_;
+  std::string separators_;
   bool open_ = false;
   std::vector<std::string> words_;
 };
+
+std::string_view Expander::separators() const {
+  const auto& items = scope_.items("IFS");
+  return items.empty() || doubt(items.front()) ? " \t\n"
+                                               : std::string_view(items.front()).substr(0, 16);
+}
 
 std::vector<std::string> Expander::fields(std::string_view word) {
   if (const auto range = brace_range(word)) {
@@ -106,7 +114,7 @@ std::vector<std::string> Expander::fields(std::string_view word) {
     for (int64_t i = range->first; i <= range->second; ++i) numbers.push_back(std::to_string(i));
     return numbers;
   }
-  Fields fields(/*splits=*/true);
+  Fields fields(separators());
   expand(word, /*quoted=*/false, fields);
   auto words = fields.take();
   budget_.spend(30 * std::ssize(words), line_);
@@ -114,8 +122,29 @@ std::vector<std::string> Expander::fields(std::string_view word) {
 }
 
 std::string Expander::text(std::string_view word) {
-  Fields fields(/*splits=*/false);
+  Fields fields;
   expand(word, /*quoted=*/false, fields);
+  return joined(fields.take());
+}
+
+std::string Expander::document(std::string_view body) {
+  budget_.spend(4 * std::ssize(body), line_);
+  Fields fields;
+  for (size_t at = 0, end = 0; at < body.size(); at = end) {
+    const std::string_view rest = body.substr(at);
+    if (rest.starts_with('$')) {
+      end = expand_dollar(body, at, /*quoted=*/true, fields);
+    } else if (rest.starts_with('`') && rest.find('`', 1) != kNotFound) {
+      end = at + rest.find('`', 1) + 1;
+      fields.add(output_of(rest.substr(1, end - at - 2)));
+    } else if (rest.starts_with("\\$") || rest.starts_with("\\`") || rest.starts_with("\\\\")) {
+      end = at + 2;
+      fields.add(rest.substr(1, 1));
+    } else {
+      end = at + std::max<size_t>(mark_length(rest), 1);
+      fields.add(rest.substr(0, end - at));
+    }
+  }
   return joined(fields.take());
 }
 
@@ -169,7 +198,10 @@ size_t Expander::expand_dollar(std::string_view word, size_t at, bool quoted, Fi
   } else if (!rest.empty() && std::string_view("0123456789@*#?$!").find(rest[0]) != kNotFound) {
     ++end;
     items = parameter(rest.substr(0, 1));
-  } else if (quoted || !rest.starts_with('\'')) {
+  } else if (!quoted && rest.starts_with('\'')) {
+    end = std::max(end_of_construct(word, at, line_), at + 3);
+    fields.add(with_escapes(word.substr(at + 2, end - at - 3)));
+  } else {
     items = {"$"};
   }
   for (const auto& item : items) budget_.spend(30 + std::ssize(item), line_);
@@ -180,14 +212,15 @@ size_t Expander::expand_dollar(std::string_view word, size_t at, bool quoted, Fi
 std::string Expander::output_of(std::string_view script) {
   std::string output = substitute_(script, line_);
   output.erase(output.find_last_not_of('\n') + 1);
-  return has_unknown(output) ? unknown(fmt::format("$({})", script)) : output;
+  return has_unknown(output) ? unknown(fmt::format("$({})", script), output) : output;
 }
 
 std::vector<std::string> Expander::look_up(std::string_view name) {
   if (name == "@" || name == "*") return scope_.arguments;
   if (name == "#") return {std::to_string(scope_.arguments.size())};
   if (name == "RANDOM" || name == "$") return {std::to_string(budget_.arbitrary_number())};
-  if (name == "?" || name == "!" || name == "0") return {unknown(fmt::format("${}", name))};
+  if (name == "0") return {scope_.script};
+  if (name == "?" || name == "!") return {unknown(fmt::format("${}", name))};
   const auto position = parse_integer<size_t>(name);
   if (!position) return scope_.items(name);
   if (*position == 0 || *position > scope_.arguments.size()) return {};
@@ -206,6 +239,7 @@ std::vector<std::string> Expander::parameter(std::string_view inside) {
   budget_.spend(30 * std::ssize(items), line_);
   const bool in_doubt = std::ranges::any_of(items, has_unknown);
   bool all = name == "@" || name == "*";
+  const bool as_one = name == "*" || operation == "[*]";
   if (const size_t close = operation.find(']'); operation.starts_with('[') && close != kNotFound) {
     const std::string_view subscript = operation.substr(1, close - 1);
     operation.remove_prefix(close + 1);
@@ -222,9 +256,12 @@ std::vector<std::string> Expander::parameter(std::string_view inside) {
   const std::string value = joined(items);
 
   if (measures || indexes) {
-    if (in_doubt) return {value};
+    if (in_doubt || (all && is_mark(value))) return {unknown(origin, value)};
     if (measures) return {std::to_string(all ? items.size() : with_unset_as_empty(value).size())};
     for (size_t i = 0; i < items.size(); ++i) items[i] = std::to_string(i);
+  }
+  if (operation.empty() && as_one && !measures) {
+    return {fmt::format("{}", fmt::join(items, separators().substr(0, 1)))};
   }
   if (operation.empty()) return all || !items.empty() ? items : std::vector{unset(name)};
 
@@ -236,17 +273,20 @@ std::vector<std::string> Expander::parameter(std::string_view inside) {
     if (is_set) return items;
     if (test.front() == '?') return {unset(name)};
     items = {text(test.substr(1))};
+    items.front() = held_by(items.front(), name);
     if (test.front() == '=') scope_.set(name, items);
     return items;
   }
-  if (items.empty()) return {unset(name)};
-  if (all && (!colon || in_doubt || name_length(name) == 0)) return {unknown(origin)};
+  if (items.empty()) return all ? items : std::vector{unset(name)};
+  if (all && (!colon || in_doubt)) return {unknown(origin)};
+  if (all && name_length(name) == 0) items.insert(items.begin(), scope_.script);
   if (all) {
     const auto part = slice(operation.substr(1), std::ssize(items));
     if (!part) return {unknown(origin)};
     return {items.begin() + part->first, items.begin() + part->second};
   }
-  return {doubt(value) ? value : edit(value, operation, origin)};
+  if (!doubt(value)) return {edit(value, operation, origin)};
+  return {is_mark(value) ? value : unknown(origin, value)};
 }
 
 std::optional<std::pair<int64_t, int64_t>> Expander::slice(std::string_view bounds, int64_t size) {
@@ -268,6 +308,7 @@ std::string Expander::edit(const std::string& value, std::string_view operation,
     return part ? std::string(value.begin() + part->first, value.begin() + part->second)
                 : unknown(origin);
   }
+  if (operation == ",,") return lockstep::internal::lower_case(value);
   if (value.size() > kMaxSearched || std::string_view("#%/").find(kind) == kNotFound)
     return unknown(origin);
 

@@ -25,12 +25,15 @@ class Expander {
   std::vector<std::string> fields(std::string_view word);
   /// Without splitting, as on the right of an assignment.
   std::string text(std::string_view word);
+  /// The body of a here-document, in which quotes are plain text.
+  std::string document(std::string_view body);
   /// The value of an arithmetic expression as written.
   std::string arithmetic(std::string_view expression);
 
  private:
   class Fields;
 
+  std::string_view separators() const;
   void expand(std::string_view word, bool quoted, Fields& fields);
   size_t expand_dollar(std::string_view word, size_t at, bool quoted, Fields& fields);
   std::vector<std::string> parameter(std::string_view inside);

@@ -56,20 +56,48 @@ Lines fields_of(const std::string& text, const std::optional<std::string>& separ
   return fields;
 }
 
-Output echo(const Call& call) {
-  auto words = call.arguments;
-  const bool flagged = !words.empty() && (words[0] == "-n" || words[0] == "-e");
-  return fmt::format("{}{}", fmt::join(words.subspan(flagged ? 1 : 0), " "),
-                     flagged && words[0] == "-n" ? "" : "\n");
+bool has(std::string_view text, char c) { return text.find(c) != std::string_view::npos; }
+
+/// Such as "-ne", for the letters "ne".
+bool is_flags(std::string_view word, std::string_view letters) {
+  return word.size() > 1 && word.starts_with('-') &&
+         word.find_first_not_of(letters, 1) == std::string_view::npos;
 }
 
+/// A pattern that matches only itself.
+bool is_literal(std::string_view pattern) {
+  return !pattern.empty() && !doubt(pattern) &&
+         pattern.find_first_of("\\^$.*+?[](){}|") == std::string_view::npos;
+}
+
+Output echo(const Call& call) {
+  auto words = call.arguments;
+  std::string flags;
+  for (; !words.empty() && is_flags(words[0], "ne"); words = words.subspan(1)) flags += words[0];
+  const std::string text = fmt::format("{}", fmt::join(words, " "));
+  return (has(flags, 'e') ? with_escapes(text) : text) + (has(flags, 'n') ? "" : "\n");
+}
+
+/// With %s and %d.
 Output print_formatted(const Call& call) {
-  if (call.arguments.empty()) return std::nullopt;
-  const std::string& format = call.arguments.front();
-  const auto values = call.arguments.subspan(1);
-  if (format == "%s\\n" || format == "%d\\n") return print(values);
-  if (format == "%s" || format == "%d") return fmt::format("{}", fmt::join(values, ""));
-  return std::nullopt;
+  if (call.arguments.empty() || call.arguments.front().starts_with('-')) return std::nullopt;
+  const std::string format = with_escapes(call.arguments.front());
+  auto values = call.arguments.subspan(1);
+  std::string output;
+  do {
+    call.budget.spend(std::ssize(format), call.line);
+    for (size_t i = 0; i < format.size(); ++i) {
+      if (format[i] != '%') {
+        output += format[i];
+      } else if (++i == format.size() || !has("sd", format[i])) {
+        return std::nullopt;
+      } else if (!values.empty()) {
+        output += values.front();
+        values = values.subspan(1);
+      }
+    }
+  } while (!values.empty() && has(format, '%'));
+  return output;
 }
 
 Output head_or_tail(const Call& call, bool head) {
@@ -124,21 +152,82 @@ Output translate(const Call& call) {
   return output;
 }
 
-/// sed -n 1p
+/// s/TEXT/BY/, s/TEXT/BY/g and s/$/BY/.
+Output substitute(const Call& call, const std::string& script) {
+  if (script.size() < 4 || script.front() != 's') return std::nullopt;
+  const auto parts = split(script, script[1]);
+  if (parts.size() != 4 || (!parts[3].empty() && parts[3] != "g")) return std::nullopt;
+  const std::string by = with_escapes(parts[2]);
+  if (has(by, '&') || has(by, '\\') || (parts[1] != "$" && !is_literal(parts[1])))
+    return std::nullopt;
+  call.budget.spend(std::ssize(call.input) * std::ssize(script), call.line);
+  Lines lines = call.lines();
+  for (std::string& line : lines) {
+    if (parts[1] == "$") {
+      line += by;
+      continue;
+    }
+    std::string changed;
+    size_t from = 0;
+    for (size_t at = 0;
+         (from == 0 || parts[3] == "g") && (at = line.find(parts[1], from)) != std::string::npos;) {
+      changed += line.substr(from, at - from) + by;
+      from = at + parts[1].size();
+    }
+    line = changed + line.substr(from);
+  }
+  return print(lines);
+}
+
+/// sed -n 1p, or one substitution.
 Output sed(const Call& call) {
-  const std::string script = call.option("-n").value_or("");
-  const auto number = parse_integer<size_t>(script.substr(0, script.size() - 1));
-  if (!script.ends_with('p') || number.value_or(0) == 0) return std::nullopt;
+  const auto printed = call.option("-n");
+  if (!printed) {
+    Lines scripts(call.arguments.begin(), call.arguments.end());
+    std::erase_if(scripts, [](const std::string& word) { return is_flags(word, "ei"); });
+    return scripts.size() == 1 ? substitute(call, scripts.front()) : std::nullopt;
+  }
+  const auto number = parse_integer<size_t>(printed->substr(0, printed->size() - 1));
+  if (!printed->ends_with('p') || number.value_or(0) == 0) return std::nullopt;
   const Lines lines = call.lines();
   return *number <= lines.size() ? lines[*number - 1] + "\n" : "";
 }
 
-/// Programs such as NR==1, {print $1}, {print NF} and NR==1{print $2}.
+/// What awk prints for items such as $1, NF and "text".
+Output awk_items(std::string_view items, const std::string& line, const Lines& fields) {
+  std::string output;
+  while (!items.empty()) {
+    size_t length = 1;
+    if (items.starts_with('"') && has(items.substr(1), '"')) {
+      length = items.find('"', 1) + 1;
+      output += with_escapes(items.substr(1, length - 2));
+    } else if (items.starts_with("NF")) {
+      length = 2;
+      output += std::to_string(fields.size());
+    } else if (items.starts_with(',')) {
+      output += ' ';
+    } else {
+      length = std::min(items.find_first_not_of("0123456789", 1), items.size());
+      const auto field = parse_integer<size_t>(items.substr(1, length - 1));
+      if (!items.starts_with('$') || !field) return std::nullopt;
+      output += *field == 0 ? line : *field <= fields.size() ? fields[*field - 1] : "";
+    }
+    items.remove_prefix(length);
+  }
+  return output;
+}
+
+/// Programs such as NR==1, {print $1 " slots=4"}, {print NF}, NR==1{print $2} and END{print NR}.
 Output awk(const Call& call) {
   if (call.arguments.empty()) return std::nullopt;
-  std::string program = call.arguments.back();
-  std::erase_if(program, [](char c) { return c == ' ' || c == ';'; });
+  std::string program;
+  bool quoted = false;
+  for (const char c : call.arguments.back()) {
+    quoted ^= c == '"';
+    if (quoted || (c != ' ' && c != ';')) program += c;
+  }
   Lines lines = call.lines();
+  if (program == "END{printNR}") return fmt::format("{}\n", lines.size());
   if (program.starts_with("NR==1"))
     program =
         program.size() == 5 ? "{print$0exit}" : program.substr(5, program.size() - 6) + "exit}";
@@ -147,22 +236,101 @@ Output awk(const Call& call) {
     lines.resize(std::min<size_t>(lines.size(), 1));
   }
   if (!program.starts_with("{print") || !program.ends_with('}')) return std::nullopt;
-  const std::string what = program.substr(6, program.size() - 7);
-  const auto field = what.starts_with('$') ? parse_integer<size_t>(what.substr(1)) : std::nullopt;
-  if (!field && what != "NF") return std::nullopt;
+  const std::string items = program.size() == 7 ? "$0" : program.substr(6, program.size() - 7);
+  call.budget.spend(std::ssize(call.input) * std::ssize(items), call.line);
   for (std::string& line : lines) {
-    const Lines fields = fields_of(line, call.option("-F"));
-    if (!field) line = std::to_string(fields.size());
-    if (field > 0U) line = *field <= fields.size() ? fields[*field - 1] : "";
+    const Output printed = awk_items(items, line, fields_of(line, call.option("-F")));
+    if (!printed) return std::nullopt;
+    line = *printed;
   }
   return print(lines);
 }
 
+Output unique_lines(Lines lines) {
+  lines.erase(std::unique(lines.begin(), lines.end()), lines.end());
+  return print(lines);
+}
+
+Output uniq(const Call& call) {
+  return call.arguments.empty() ? unique_lines(call.lines()) : std::nullopt;
+}
+
 Output sort_lines(const Call& call) {
-  if (!call.arguments.empty()) return std::nullopt;
+  const bool unique = call.arguments.size() == 1 && call.arguments[0] == "-u";
+  if (!call.arguments.empty() && !unique) return std::nullopt;
   Lines lines = call.lines();
   std::ranges::sort(lines);
-  return print(lines);
+  return unique ? unique_lines(lines) : print(lines);
+}
+
+/// For plain text, with -c, -n, -o, -v or -x. The input is made up, so finding nothing says
+/// nothing.
+Output grep(const Call& call) {
+  std::string flags;
+  auto words = call.arguments;
+  for (; !words.empty() && is_flags(words[0], "cnovx"); words = words.subspan(1)) flags += words[0];
+  if (words.size() != 1 || !is_literal(words[0]) || words[0].starts_with('-')) return std::nullopt;
+  const std::string& text = words[0];
+  call.budget.spend(std::ssize(call.input) * std::ssize(text), call.line);
+  Lines found;
+  int number = 0;
+  for (const std::string& line : call.lines()) {
+    const std::string prefix = has(flags, 'n') ? fmt::format("{}:", ++number) : "";
+    size_t at = has(flags, 'x') && line != text ? std::string::npos : line.find(text);
+    if ((at == std::string::npos) != has(flags, 'v')) continue;
+    const bool parts = has(flags, 'o') && !has(flags, 'c');
+    if (!parts) found.push_back(prefix + line);
+    for (; parts && at != std::string::npos; at = line.find(text, at + text.size())) {
+      found.push_back(prefix + text);
+    }
+  }
+  if (found.empty() && text != ",") return std::nullopt;
+  return has(flags, 'c') ? fmt::format("{}\n", found.size()) : print(found);
+}
+
+Output concatenate(const Call& call) {
+  return call.arguments.empty() ? Output(call.input) : std::nullopt;
+}
+
+/// paste -sd,
+Output paste(const Call& call) {
+  const auto separator = call.option("-sd") ? call.option("-sd") : call.option("-d");
+  if (!call.option("-s") || !separator || separator->size() != 1) return std::nullopt;
+  return fmt::format("{}\n", fmt::join(call.lines(), *separator));
+}
+
+Output xargs(const Call& call) {
+  if (!call.arguments.empty()) return std::nullopt;
+  return fmt::format("{}\n", fmt::join(fields_of(call.input, std::nullopt), " "));
+}
+
+/// jq length, of a list of numbers.
+Output jq(const Call& call) {
+  const std::string_view list = lockstep::internal::trim(call.input);
+  if (call.arguments.size() != 1 || call.arguments[0] != "length" || !list.starts_with('[') ||
+      list.find_first_not_of("0123456789, ", 1) != list.size() - 1) {
+    return std::nullopt;
+  }
+  return fmt::format("{}\n", list == "[]" ? 0 : split(list, ',').size());
+}
+
+Output calculate(const Call& call) {
+  if (!call.arguments.empty() ||
+      call.input.find_first_not_of("0123456789+-*/%() \n") != std::string::npos) {
+    return std::nullopt;
+  }
+  Scope none;
+  return evaluate_arithmetic(call.input, none) + "\n";
+}
+
+Output part_of_path(const Call& call, bool folder) {
+  if (call.arguments.size() != 1 || doubt(call.arguments[0]) || call.arguments[0].ends_with('/')) {
+    return std::nullopt;
+  }
+  const std::string& path = call.arguments[0];
+  const size_t slash = path.rfind('/');
+  if (!folder) return path.substr(slash + 1) + "\n";
+  return slash == std::string::npos ? ".\n" : path.substr(0, std::max<size_t>(slash, 1)) + "\n";
 }
 
 Output sequence(const Call& call) {
@@ -203,15 +371,22 @@ Output expr(const Call& call) {
   return evaluate_arithmetic(expression, none) + "\n";
 }
 
-}  // namespace
+struct Filter {
+  Output (*run)(const Call&);
+  bool reads_input;
+};
 
-std::optional<std::string> run_filter(std::span<const std::string> words, const std::string& input,
-                                      Budget& budget, int line) {
-  struct Filter {
-    Output (*run)(const Call&);
-    bool reads_input;
-  };
+const Filter* find_filter(std::string_view name) {
   static const std::map<std::string, Filter, std::less<>> kFilters = {
+      {"basename", {[](const Call& call) { return part_of_path(call, false); }, false}},
+      {"dirname", {[](const Call& call) { return part_of_path(call, true); }, false}},
+      {"bc", {calculate, true}},
+      {"cat", {concatenate, true}},
+      {"grep", {grep, true}},
+      {"jq", {jq, true}},
+      {"paste", {paste, true}},
+      {"uniq", {uniq, true}},
+      {"xargs", {xargs, true}},
       {"awk", {awk, true}},
       {"cut", {cut, true}},
       {"echo", {echo, false}},
@@ -226,12 +401,37 @@ std::optional<std::string> run_filter(std::span<const std::string> words, const 
       {"tr", {translate, true}},
       {"wc", {word_count, true}},
   };
-  const auto found = kFilters.find(words.front());
-  if (found == kFilters.end()) return std::nullopt;
-  const auto [run, reads_input] = found->second;
-  if (reads_input && doubt(input)) return input;
-  budget.spend(4 * std::ssize(input), line);
-  return run({words.subspan(1), input, budget, line}).value_or(unknown(words.front()));
+  const auto found = kFilters.find(name);
+  return found == kFilters.end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+std::optional<std::string> run_filter(std::span<const std::string> words, const std::string& input,
+                                      Budget& budget, int line) {
+  const Filter* filter = find_filter(words.front());
+  if (filter == nullptr) return std::nullopt;
+  if (filter->reads_input) {
+    budget.spend(4 * std::ssize(input) + 40 * std::ranges::count(input, '\n'), line);
+    const bool copies = words.front() == "cat" && words.size() == 1;
+    if (doubt(input) && !copies) return unknown(words.front(), input);
+  }
+  return filter->run({words.subspan(1), input, budget, line}).value_or(unknown(words.front()));
+}
+
+bool reads_input(std::string_view name) {
+  const Filter* filter = find_filter(name);
+  return filter != nullptr && filter->reads_input;
+}
+
+std::string with_escapes(std::string_view text) {
+  std::string result;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const bool escape = text[i] == '\\' && i + 1 < text.size() && has("nt'\\", text[i + 1]);
+    const char c = text[escape ? ++i : i];
+    result += escape && c == 'n' ? '\n' : escape && c == 't' ? '\t' : c;
+  }
+  return result;
 }
 
 }  // namespace lockstep::test::launchers

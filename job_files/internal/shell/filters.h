@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "lockstep/job_files/internal/shell/scope.h"
 
@@ -13,5 +14,11 @@ namespace lockstep::test::launchers {
 /// Nothing if `words` run another program. A form that is not followed here gives a mark.
 std::optional<std::string> run_filter(std::span<const std::string> words, const std::string& input,
                                       Budget& budget, int line);
+
+/// Whether it is a filter that reads its input, or a file in its place.
+bool reads_input(std::string_view name);
+
+/// With \n, \t and an escaped quote or backslash replaced, as by echo -e.
+std::string with_escapes(std::string_view text);
 
 }  // namespace lockstep::test::launchers

@@ -23,6 +23,7 @@ struct Scope {
   };
 
   std::map<std::string, Variable, std::less<>> variables;
+  std::string script = unknown("$0");
   std::vector<std::string> arguments;  ///< $1 and on.
   bool export_all = false;             ///< set -a
 
@@ -49,18 +50,11 @@ struct Scope {
     return env;
   }
 
-  /// Where each exported variable was assigned.
-  std::map<std::string, int> lines() const {
-    std::map<std::string, int> found;
-    for (const auto& [name, variable] : variables) {
-      if (variable.exported && variable.line > 0) found.emplace(name, variable.line);
-    }
-    return found;
-  }
-
-  int64_t bytes() const {
+  /// The work of one copy or walk.
+  int64_t cost() const {
     int64_t total = 0;
     for (const auto& [name, variable] : variables) {
+      total += 100;
       for (const auto& item : variable.items) total += std::ssize(item) + std::ssize(name);
     }
     return total;
@@ -73,11 +67,12 @@ class Budget {
   /// About the bytes handled. A statement, a word or a process counts for its overhead too.
   void spend(int64_t units, int line) {
     left_ -= units;
-    if (left_ < 0) refuse(line, "The script takes too much work to follow. Simplify its loops.");
+    if (left_ < 0)
+      cannot_tell(line, "The script takes too much work to follow. Simplify its loops.");
   }
 
-  /// A launcher earns the work that its processes need.
-  void grant(int64_t units) { left_ += units; }
+  /// A launcher earns the work that each of its processes needs.
+  void grant_process() { left_ += 200'000; }
 
   /// Stands for $RANDOM and its kin: another number each time, and the same in every reading.
   int arbitrary_number() { return number_ = (number_ * 421 + 1663) % 32768; }
@@ -86,7 +81,7 @@ class Budget {
    public:
     Nested(Budget& budget, int line) : budget_(budget) {
       if (budget.depth_ == 4 * kMaxNesting)
-        refuse(line, "The script recurses too deeply to follow.");
+        cannot_tell(line, "The script recurses too deeply to follow.");
       ++budget.depth_;
     }
     Nested(const Nested&) = delete;

@@ -14,8 +14,8 @@ using ::testing::Optional;
 using ::testing::ThrowsMessage;
 
 std::string followed(std::string_view script) {
-  Budget budget;
-  return Shell({}, "node0", budget,
+  Surroundings world;
+  return Shell({}, "node0", world,
                [](const ShellCommand& command) { return unknown(command.words.front().text); })
       .run(script, 1);
 }
@@ -54,6 +54,18 @@ TEST(Shell, PrintsWhatBashPrints) {
           R"sh(set -- x y; echo $2 $#)sh",
           R"sh(a=1; (a=2); a=3 true; echo $a; eval "b=\$a"; echo $b; unset a; echo ${a:-gone})sh",
           R"sh(IFS=, read -ra g <<< "0,1"; echo ${#g[@]}; mapfile -t h < <(seq 3); echo ${h[2]})sh",
+          "n=2; cat <<A; cat <<'B'\n\"$n\" '$((n + 1))' \\$n `echo x`\nA\n$n\nB\ncat "
+          "<<-C\n\tin\n\tC",
+          R"sh(seq 3 | while read -r n; do echo "n$n slots=4"; done | sed 's/slots/s/' | paste -sd,)sh",
+          R"sh(printf '%s:%d\n' a 1 b 2 | awk -F: '{print $1 " slots=" $2, NF}' | sed -e 's/$/!/')sh",
+          R"sh(echo -ne 'b\na\nb\n' | sort -u | grep -n b; echo 0,1,2 | grep -o , | wc -l)sh",
+          R"sh(printf 'a\na\nb\n' | uniq | xargs; seq 12 | grep -vc 1; seq 4 | awk 'END {print NR}')sh",
+          R"sh(dirname a/b/c; dirname c; basename a/b.sh; v=AbC; echo ${v,,} $'it\'s\tso')sh",
+          R"sh(set -- -n 4 -v -g2 x; while getopts n:g:v o; do echo $o; [ $o = v ] || echo $OPTARG; done; shift $((OPTIND - 1)); echo $1)sh",
+          R"sh(set -- --a 1 --b 2; while [ $# -gt 0 ]; do case $1 in --b) echo $2;; esac; shift 2; done)sh",
+          R"sh(h=(a b); echo "$(IFS=,; echo "${h[*]}")"; l=0,1; o=$IFS; IFS=,; g=($l); IFS=$o; echo ${#g[@]} $l)sh",
+          R"sh(set -- a b c; echo "${@:2}")sh",
+          "echo before\nexit\nnotes (that bash never reads",
           ": <<EOF\necho inside\nEOF\necho after; echo hidden >/dev/null; exit; echo never",
       }) {
     EXPECT_EQ(followed(script), run_in_bash(script)) << script;
@@ -79,11 +91,12 @@ TEST(Shell, ExportsWhatBashExports) {
   script +=
       "(export A=1; f() { local A=2; printenv A; local -r A; printenv A; }; f; printenv A)\n"
       "(declare -rx A=1; export A=2 2>/dev/null; unset A 2>/dev/null; printenv A)\n";
-  Budget budget;
+  Surroundings world;
   const auto printenv = [](const ShellCommand& command) {
-    return command.env.contains("A") ? command.env.at("A") + "\n" : "";
+    const Variables env = command.scope->environment();
+    return env.contains("A") ? env.at("A") + "\n" : "";
   };
-  EXPECT_EQ(Shell({}, "node0", budget, printenv).run(script, 1), run_in_bash(script));
+  EXPECT_EQ(Shell({}, "node0", world, printenv).run(script, 1), run_in_bash(script));
 }
 
 std::string random_expression(std::mt19937& random, int depth) {
@@ -122,6 +135,14 @@ TEST(Shell, WhatWasNotRunStaysUnknownThroughLaterSteps) {
 TEST(Shell, BranchesThatAgreeOrExitLeaveAValueKnown) {
   EXPECT_EQ(followed("if [ -f x ]; then n=1; else n=1; fi; echo $n"), "1\n");
   EXPECT_EQ(followed("n=1; if [ ! -d x ]; then n=2; exit 1; fi; echo $n"), "1\n");
+}
+
+TEST(Shell, ReadsBackTheFilesThatItWrote) {
+  EXPECT_EQ(followed("for h in a b; do echo $h; done > hosts; echo c >> ./hosts\n"
+                     "sed -i 's/$/ 4/' hosts; wc -l < hosts; tail -n 1 $PWD/hosts"),
+            "3\nc 4\n");
+  EXPECT_EQ(followed("echo 'n=$1' > set.sh; . set.sh 5; echo $n"), "5\n");
+  EXPECT_TRUE(has_unknown(followed("echo a > hosts; [ -d x ] && echo b >> hosts; wc -l < hosts")));
 }
 
 TEST(Shell, BrokenAndEndlessScriptsAreRefused) {

@@ -16,13 +16,19 @@ using Kind = Statement::Kind;
 constexpr size_t kNone = std::string_view::npos;
 
 void check_depth(int depth, int line) {
-  if (depth > kMaxNesting) refuse(line, "The script nests more than {} levels deep.", kMaxNesting);
+  if (depth > kMaxNesting)
+    cannot_tell(line, "The script nests more than {} levels deep.", kMaxNesting);
 }
 
 size_t skip(std::string_view text, size_t at, int line, int depth) {
   check_depth(depth, line);
   if (const size_t mark = mark_length(text.substr(at))) return at + mark;
   if (text[at] == '\\') return std::min(at + 2, text.size());
+  if (text.substr(at).starts_with("$'")) {
+    for (size_t i = at + 2; i < text.size(); i += text[i] == '\\' ? 2 : 1) {
+      if (text[i] == '\'') return i + 1;
+    }
+  }
   const bool dollar = text.substr(at).starts_with("$(") || text.substr(at).starts_with("${");
   const char open = text[at + (dollar ? 1 : 0)];
   if (!dollar && std::string_view("'\"`(").find(open) == kNone) return at + 1;
@@ -35,10 +41,16 @@ size_t skip(std::string_view text, size_t at, int line, int depth) {
       i = text.find('\n', i);
       continue;
     }
-    const bool literal = open == '\'' || (open == '`' && c != '\\') ||
-                         (open == '"' && (c == '\'' || c == '(')) || (open == '{' && c == '(');
+    const bool literal =
+        open == '\'' || (open == '`' && c != '\\') ||
+        (open == '"' && (c == '\'' || c == '(' || text.substr(i).starts_with("$'"))) ||
+        (open == '{' && c == '(');
     i = literal ? i + std::max<size_t>(mark_length(text.substr(i)), 1)
                 : skip(text, i, line, depth + 1);
+  }
+  // Inside a substitution, these have rules of their own.
+  if (text.find("<<", at) != kNone && (open == '(' || depth > 0)) {
+    cannot_tell(line, "A here-document inside a substitution cannot be followed here.");
   }
   refuse(line, "The shell finds a {} that is never closed. Close it.", open);
 }
@@ -54,8 +66,14 @@ class Parser {
   Parser(std::string_view text, int line) : text_(text), line_(line) {}
 
   Statement script() {
-    Statement all = sequence();
-    if (at_ < text_.size()) unexpected();
+    Statement all{.kind = Kind::kSequence, .line = line_};
+    try {
+      extend(all);
+      if (at_ < text_.size()) unexpected();
+    } catch (const Refusal& refusal) {
+      all.children.push_back(
+          {.kind = Kind::kError, .line = line_, .error = std::make_shared<Refusal>(refusal)});
+    }
     return all;
   }
 
@@ -93,11 +111,14 @@ class Parser {
 
   void skip_newlines() {
     while (take("\n")) {
-      for (const std::string& delimiter : std::exchange(here_documents_, {})) {
-        for (bool ended = false; !ended && at_ < text_.size();) {
-          const std::string_view line = rest().substr(0, rest().find('\n'));
-          ended = lockstep::internal::trim(line) == delimiter;
+      for (const auto& [delimiter, strips_tabs, document] : std::exchange(here_documents_, {})) {
+        document->line = line_;
+        while (at_ < text_.size()) {
+          std::string_view line = rest().substr(0, rest().find('\n'));
           advance_to(at_ + line.size() + 1);
+          if (lockstep::internal::trim(line) == delimiter) break;
+          while (strips_tabs && line.starts_with('\t')) line.remove_prefix(1);
+          (document->text += line) += '\n';
         }
       }
     }
@@ -111,15 +132,26 @@ class Parser {
 
   bool take_keyword(std::string_view keyword) { return at_keyword({keyword}) && take(keyword); }
 
-  [[noreturn]] void unexpected() const {
+  [[noreturn]] void unexpected() {
+    const bool stray = at_closing_keyword();
     const std::string_view found = rest().substr(0, std::min<size_t>(rest().find('\n'), 40));
-    refuse(line_, "The shell finds a syntax error at {}.",
-           found.empty() ? "the end of the line" : fmt::format("\"{}\"", shown(found)));
+    const std::string place =
+        found.empty() ? "the end of the line" : fmt::format("\"{}\"", shown(found));
+    if (stray) refuse(line_, "The shell finds a syntax error at {}.", place);
+    cannot_tell(
+        line_,
+        "At {} is a syntax error, or syntax that is not followed here. `bash -n` says which.",
+        place);
+  }
+
+  bool at_closing_keyword() {
+    return at_keyword({"then", "elif", "else", "fi", "do", "done", "esac", "}"});
   }
 
   void expect(std::string_view keyword, int opened_on) {
     skip_newlines();
     if (keyword == ")" ? take(keyword) : take_keyword(keyword)) return;
+    if (at_ < text_.size() && !at_closing_keyword()) unexpected();
     refuse(opened_on, "The shell finds no \"{}\" for the block that starts here. Add it.", keyword);
   }
 
@@ -130,7 +162,7 @@ class Parser {
       const char c = text_[end];
       const bool substitutes = (c == '<' || c == '>') && text_.substr(end + 1).starts_with('(');
       const bool opens =
-          c == '(' && end > at_ && std::string_view("=<>").find(text_[end - 1]) != kNone;
+          c == '(' && end > at_ && std::string_view("=<>@?*+").find(text_[end - 1]) != kNone;
       if (!opens && !substitutes && kDelimiters.find(c) != kNone) break;
       end = skip(text_, end, line_, 0);
     }
@@ -162,35 +194,47 @@ class Parser {
       } else if (symbol == "<<<") {
         statement.here_string = std::move(target);
       } else if (symbol.starts_with("<<")) {
-        std::erase_if(target, [](char c) { return c == '"' || c == '\'' || c == '\\'; });
-        here_documents_.push_back(std::move(target));
+        const auto document = std::make_shared<HereDocument>();
+        document->expands =
+            std::erase_if(target, [](char c) { return c == '"' || c == '\'' || c == '\\'; }) == 0;
+        statement.here_document = document;
+        here_documents_.push_back({std::move(target), symbol == "<<-", document});
+      } else if (symbol.starts_with('<')) {
+        statement.input_file = std::move(target);
+      } else if (standard) {
+        statement.output_file = symbol == ">&" ? "" : std::move(target);
+        statement.appends = symbol.ends_with(">>");
       }
-      statement.reads_file |= symbol.starts_with('<') && symbol != "<<<";
-      statement.writes_file |= standard && !symbol.starts_with('<');
       return true;
     }
     return false;
   }
 
   Statement sequence() {
-    check_depth(++depth_, line_);
     Statement all{.kind = Kind::kSequence, .line = line_};
+    extend(all);
+    return all;
+  }
+
+  bool at_end_of_arm() const { return rest().starts_with(";;") || rest().starts_with(";&"); }
+
+  void extend(Statement& all) {
+    check_depth(++depth_, line_);
     while (true) {
       skip_newlines();
-      if (at_ == text_.size() || rest().starts_with(')') || rest().starts_with(";;") ||
-          at_keyword({"then", "elif", "else", "fi", "do", "done", "esac", "}"})) {
+      if (at_ == text_.size() || rest().starts_with(')') || at_end_of_arm() ||
+          at_closing_keyword()) {
         break;
       }
       Statement next = and_or();
       if (take("&")) {
         next = node(Kind::kBackground, line_, std::move(next));
-      } else if (!rest().starts_with(";;")) {
+      } else if (!at_end_of_arm()) {
         take(";");
       }
       all.children.push_back(std::move(next));
     }
     --depth_;
-    return all;
   }
 
   Statement and_or() {
@@ -206,6 +250,7 @@ class Parser {
   }
 
   Statement pipeline() {
+    if (take_keyword("time")) take("-p");
     const bool negated = take_keyword("!");
     Statement all = node(Kind::kPipeline, line_, command());
     while (skip_blanks(), !rest().starts_with("||") && (take("|&") || take("|"))) {
@@ -343,7 +388,7 @@ class Parser {
       expect(")", line);
       statement.children.push_back(sequence());
       statement.children.back().words = std::move(patterns);
-      take(";;");
+      if (!take(";;&") && !take(";;")) take(";&");
     }
     expect("esac", line);
     return statement;
@@ -361,7 +406,12 @@ class Parser {
   size_t at_ = 0;
   int line_;
   int depth_ = 0;
-  std::vector<std::string> here_documents_;  ///< Their delimiters, until the line ends.
+  struct Awaited {
+    std::string delimiter;
+    bool strips_tabs;
+    std::shared_ptr<HereDocument> document;
+  };
+  std::vector<Awaited> here_documents_;  ///< Until the line ends.
 };
 
 }  // namespace
@@ -372,6 +422,14 @@ Statement parse_script(std::string_view text, int first_line) {
 
 size_t end_of_construct(std::string_view text, size_t at, int line) {
   return skip(text, at, line, 0);
+}
+
+bool is_shell_script(std::string_view text) {
+  if (text.find("\r\n") != kNone) return false;
+  if (!text.starts_with("#!")) return true;
+  const std::string_view line = text.substr(0, text.find('\n'));
+  return line.find("sh") != kNone && line.find("csh") == kNone && line.find("fish") == kNone &&
+         line.find("python") == kNone;
 }
 
 size_t name_length(std::string_view text) {

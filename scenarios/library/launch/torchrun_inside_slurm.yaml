@@ -13,6 +13,5 @@ expect:
   environment: torchrun
   world_size: 2
   main_port: 44927
-  findings: [outer_launcher_ignored]
   ranks:
     1: {local_rank: 1, physical_gpu: 1}

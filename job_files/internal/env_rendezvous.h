@@ -1,0 +1,13 @@
+// What a program needs that calls init_process_group with env://, and picks its GPU by local rank.
+// A program may well do otherwise, so all of these are warnings.
+#pragma once
+
+#include "lockstep/job_files/internal/tracer.h"
+#include "lockstep/job_files/job_file.h"
+
+namespace lockstep::test::launchers {
+
+/// For a job that has its processes, and no launcher that sets the variables for them.
+void check_env_rendezvous(const Start& start, const JobFile& job, Remarks& remarks);
+
+}  // namespace lockstep::test::launchers
