@@ -94,7 +94,8 @@ class Reader {
   }
 
   void explore(std::map<int, bool> choices) {
-    ++readings_;
+    // Each further reading goes over the whole text again.
+    if (++readings_ > 1) world_.budget.charge(20 * std::ssize(text_));
     world_.start_over();
     world_.choices = choices;
     std::optional<int> condition;
@@ -103,7 +104,8 @@ class Reader {
       return;
     } catch (const Refusal& refusal) {
       condition = world_.at.condition ? world_.at.condition : refusal.condition();
-      if (!condition || choices.contains(*condition) || readings_ >= kMaxReadings) {
+      if (!condition || choices.contains(*condition) || readings_ >= kMaxReadings ||
+          world_.budget.is_spent()) {
         return fail(refusal.line(), refusal.what(),
                     condition ? Certainty::kUnknown : refusal.certainty());
       }
@@ -139,14 +141,12 @@ class Reader {
     std::string message =
         world_.remarks.locate(line, shown(cause)) + invisible_cause(text_, line, is_manifest_);
     if (certainty == Certainty::kUnlessMoreNodes) certainty = Certainty::kCertain;
-    if (certainty == Certainty::kCertain) {
-      std::string doubt = placeholder_doubt(text_, line, is_manifest_);
-      if (doubt.empty()) doubt = world_.at.doubt;
-      if (!doubt.empty()) {
-        message += " " + doubt;
-        certainty = Certainty::kUnknown;
-      }
-    }
+    const bool certain = certainty == Certainty::kCertain;
+    std::string doubt =
+        certain || !is_manifest_ ? placeholder_doubt(text_, line, is_manifest_) : "";
+    if (doubt.empty() && certain) doubt = world_.at.doubt;
+    if (!doubt.empty()) message += " " + doubt;
+    if (!doubt.empty() && certain) certainty = Certainty::kUnknown;
     failures_.push_back({std::move(message), certainty, world_.remarks.warnings()});
   }
 

@@ -107,6 +107,24 @@ TEST(Slurm, TheMadeUpClusterSuitsTheRequest) {
   EXPECT_EQ(outcome(script("#SBATCH -N 3-9:3\nsrun ./t")), "1+1+1");
 }
 
+TEST(Slurm, WhatIsCutOutOfAHostListIsTakenToBeAHost) {
+  for (const char* cut : {"${SLURM_NODELIST:0:9}", "$(echo $SLURM_NODELIST | cut -d, -f1)"}) {
+    EXPECT_EQ(
+        last_process(script(fmt::format("export MASTER_ADDR={}\nsrun ./t", cut))).at("MASTER_ADDR"),
+        "node0");
+  }
+}
+
+TEST(Torchrun, GetsTheGpuCountHoweverTheScriptAsksForIt) {
+  for (const char* count :
+       {R"(jq -n "[$CUDA_VISIBLE_DEVICES] | length")", "nvidia-smi -L | grep -c UUID",
+        "nvidia-smi --query-gpu=count --format=csv,noheader | head -1",
+        "python -c 'import torch; print(torch.cuda.device_count())'"}) {
+    EXPECT_EQ(outcome(script(fmt::format("torchrun --nproc-per-node $({}) t.py", count))), "2")
+        << count;
+  }
+}
+
 TEST(Accelerate, TheCommandLineOverrulesTheConfiguration) {
   const std::map<std::string, std::string> files = {
       {"configs/a.yaml", "distributed_type: FSDP\nnum_processes: 2\n"}};

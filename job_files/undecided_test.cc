@@ -80,6 +80,8 @@ TEST(Undecided, WhatIsNotSimulatedIsNotBlamed) {
            {script("mpirun -np 4 ./t"), "MPICH does not"},
            {script("#SBATCH hetjob\nsrun ./t"), "Heterogeneous"},
            {script("#SBATCH -p { partition }\nsrun ./t"), "template"},
+           {script("srun ./t\ndone"), "only when all else has run"},
+           {"#!/bin/bash\nsrun ./t\n", "--sbatch"},
            {script("srun bash node.sh"), "What node.sh starts"},
            {"#!/bin/tcsh\n#SBATCH -N1\nsrun ./t\n", "Only scripts for bash"},
            {"#!/bin/bash\n#$ -pe smp 4\n./t\n", "only Slurm, PBS and LSF"}}) {

@@ -48,6 +48,7 @@ class Planner {
     } else if (gpu_counts_.size() == 1 && !trial_.on_cpu) {
       trial_.devices = std::to_string(most_gpus());
     }
+    if (under_mpi() && !arguments_.devices && !env_.contains("MASTER_ADDR")) supply_main_address();
     if (gpu_counts_.size() > 1 && gpu_counts_.contains(0) && trial_.doubt.empty()) {
       trial_.doubt = "Only some nodes have GPUs, which a program on Gloo may not mind.";
     }
@@ -57,6 +58,9 @@ class Planner {
 
  private:
   int most_gpus() const { return *gpu_counts_.rbegin(); }
+  bool under_mpi() const {
+    return env_.contains("OMPI_COMM_WORLD_RANK") || env_.contains("PMI_RANK");
+  }
   bool in_batch_script() const { return job_.launchers.empty() && !runs_in_pods(job_); }
   std::string located(const std::string& message) const {
     return fmt::format("{}:{}: {}", arguments_.file, job_.line, message);
@@ -100,6 +104,14 @@ class Planner {
 
   void stand_in_for_any_program() {
     const int gpus = job_.gpus_per_process;
+    // Sites that run PBS mostly hand out whole nodes.
+    const bool whole_nodes =
+        job_.lines.contains("--exclusive") || job_.kind == test::JobKind::kPbsScript;
+    if (trial_.on_cpu && per_node_ == 1 && whole_nodes) {
+      leave_open(
+          "The job asks for no GPUs, but may get whole nodes. Give a node's GPUs with "
+          "--gpus-per-node N.");
+    }
     if (in_batch_script() && job_.tasks == 1) {
       run_from_script();
     } else if (per_node_ == 1 && gpus > 1) {
@@ -151,21 +163,14 @@ class Planner {
   void run_as_tasks() {
     // Only a Trainer minds that --ntasks overrules --ntasks-per-node.
     hide({in_batch_script() ? "SLURM" : "SLURM_NTASKS_PER_NODE"});
-    const bool under_mpi = env_.contains("OMPI_COMM_WORLD_RANK") || env_.contains("PMI_RANK");
-    if (under_mpi) supply_main_address();
-    if (trial_.on_cpu && per_node_ == 1 && job_.lines.contains("--exclusive")) {
-      leave_open(
-          "The job takes whole nodes, and does not say how many GPUs they have. Give them with "
-          "--gpus-per-node N.");
-    }
-    const bool joins = under_mpi || env_.contains("MASTER_ADDR") || env_.contains("WORLD_SIZE") ||
+    const bool joins = under_mpi() || env_.contains("MASTER_ADDR") || env_.contains("WORLD_SIZE") ||
                        job_.devices || job_.num_nodes;
     if (!joins && trial_.doubt.empty()) {
       trial_.doubt = fmt::format(
           "That holds only if the tasks of {} form one job on NCCL. If they do, add --devices {}.",
           job_.program, std::max(most_gpus(), 1));
     }
-    const bool knows_ranks = under_mpi || env_.contains("SLURM_STEP_ID") ||
+    const bool knows_ranks = under_mpi() || env_.contains("SLURM_STEP_ID") ||
                              env_.contains("JSM_NAMESPACE_RANK") || env_.contains("RANK");
     if (!knows_ranks && job_.tasks > 1) {
       leave_open(

@@ -35,7 +35,7 @@ Options read_configuration(const Files::File& file, Surroundings& world) {
 }
 
 /// The command line over the configuration file.
-Options configured(const Agent& agent, Surroundings& world) {
+Options configured(const Agent& agent, size_t nodes, Surroundings& world) {
   const Options& given = agent.options;
   const Option* path = given.find("config-file");
   const Files::File* file =
@@ -70,7 +70,7 @@ Options configured(const Agent& agent, Surroundings& world) {
   const bool meets =
       given.find("main-process-ip") != nullptr &&
       (given.find("machine-rank") != nullptr || given.find("rdzv-backend") != nullptr);
-  if (given.find("num-machines") == nullptr || (path != nullptr && !meets)) {
+  if (nodes > 1 && (given.find("num-machines") == nullptr || !meets)) {
     world.at.doubt =
         path != nullptr
             ? fmt::format("{} may say otherwise: put it beside this file.",
@@ -101,7 +101,7 @@ const OptionTable& accelerate_table() {
 }
 
 Agent accelerate_as_torchrun(Agent agent, const Allocation& allocation, Surroundings& world) {
-  const Options given = configured(agent, world);
+  const Options given = configured(agent, allocation.cluster.nodes.size(), world);
   const auto has = [&](const char* name) { return given.find(name) != nullptr; };
   const int line = agent.line;
   int modes = 0;

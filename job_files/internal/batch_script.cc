@@ -112,9 +112,13 @@ JobFile trace(const Submission& submission, JobKind kind, Allocation& allocation
       gpus > kMaxGpusPerNode) {
     cannot_tell(0, "A node is to have {} GPUs, above the limit of {}.", gpus, kMaxGpusPerNode);
   }
+  if (submission.script.text.find("\r\n") != std::string::npos) {
+    refuse(submission.script.first_line,
+           "The shell fails on DOS line breaks (CRLF). Save the script with UNIX ones, or run "
+           "dos2unix.");
+  }
   if (!is_shell_script(submission.script.text)) {
-    cannot_tell(submission.script.first_line,
-                "Only scripts for bash, sh or zsh, with UNIX line breaks, can be followed.");
+    cannot_tell(submission.script.first_line, "Only scripts for bash, sh or zsh can be followed.");
   }
   allocation.batch.env.insert(submission.env.begin(), submission.env.end());
   for (const auto& [name, value] : world.given) allocation.batch.env[name] = value;
@@ -146,6 +150,13 @@ JobFile read_slurm_script(const Submission& submission, const JobFileOptions& se
     Allocation allocation = submit_to_slurm(options, settings, world.remarks);
     JobFile job = trace(submission, JobKind::kSbatchScript, allocation, world);
     note_whole_nodes(options, settings, job);
+    // The one option is the job's name.
+    if (options.all().size() == 1 && job.launchers == std::vector<std::string>{"srun"} &&
+        job.tasks == 1) {
+      world.remarks.leave_open(job.line,
+                               "Nothing here says how large the job is. Give sbatch's options with "
+                               "--sbatch \"OPTIONS\".");
+    }
     return job;
   } catch (const Refusal& refusal) {
     const bool sized = ignored || options.find("nodes") || options.find("ntasks") ||

@@ -5,13 +5,14 @@
 
 namespace lockstep::test::launchers {
 
+int line_of(const JobFile& job, const std::string& name) {
+  return job.lines.contains(name) ? job.lines.at(name) : job.line;
+}
+
 void check_env_rendezvous(const Start& start, const JobFile& job, Remarks& remarks) {
   const std::vector<ProcessSpec>& processes = job.launch.processes;
   if (processes.size() == 1) return;
   const Variables& env = processes.front().env;
-  const auto line_of = [&](const std::string& name) {
-    return job.lines.contains(name) ? job.lines.at(name) : job.line;
-  };
   std::set<int> nodes;
   for (const ProcessSpec& process : processes) nodes.insert(process.node);
   const bool shares_nodes = nodes.size() < processes.size();
@@ -31,7 +32,7 @@ void check_env_rendezvous(const Start& start, const JobFile& job, Remarks& remar
     if (told || !env.contains("RANK") || env.contains(name) ||
         start.context.unexported.contains(name))
       continue;
-    remarks.warn("not_exported", line_of("RANK"),
+    remarks.warn("not_exported", line_of(job, "RANK"),
                  fmt::format("RANK is exported, but {0} is not, and init_process_group needs it "
                              "too. Export {0}, unless the program sets it.",
                              name));
@@ -52,7 +53,7 @@ void check_env_rendezvous(const Start& start, const JobFile& job, Remarks& remar
       return process.env.contains(name) && process.env.at(name) == env.at(name);
     };
     if (must_differ && env.contains(name) && std::ranges::all_of(processes, same)) {
-      warn_of_same_rank(fmt::format("{} is {}", name, env.at(name)), line_of(name));
+      warn_of_same_rank(fmt::format("{} is {}", name, env.at(name)), line_of(job, name));
     }
   }
   if (const auto& argument = start.same_rank) {
@@ -66,7 +67,7 @@ void check_env_rendezvous(const Start& start, const JobFile& job, Remarks& remar
   if (size != env.end() && !size->second.empty() &&
       size->second != std::to_string(processes.size()) &&
       (shares_nodes || job.gpus_per_process <= 1)) {
-    remarks.warn("wrong_world_size", line_of("WORLD_SIZE"),
+    remarks.warn("wrong_world_size", line_of(job, "WORLD_SIZE"),
                  fmt::format("WORLD_SIZE is {}, but {} processes start. A program that reads it "
                              "never gets past init_process_group, or leaves ranks out.",
                              size->second, processes.size()));
@@ -76,8 +77,7 @@ void check_env_rendezvous(const Start& start, const JobFile& job, Remarks& remar
       !(env.contains("LOCAL_RANK") && processes.back().env.contains("LOCAL_RANK") &&
         processes.back().env.at("LOCAL_RANK") == "0")) {
     remarks.warn(
-        "local_rank_as_device",
-        job.lines.contains("--gpus-per-task") ? line_of("--gpus-per-task") : job.line,
+        "local_rank_as_device", line_of(job, "--gpus-per-task"),
         "Each task sees one GPU, as cuda:0. That suits a program that uses cuda:0, but one "
         "that selects its device by local rank fails in all but a node's first task.");
   }

@@ -7,6 +7,9 @@
 
 namespace lockstep::test::launchers {
 
+/// Where a variable or option was given, or else the program's line.
+int line_of(const JobFile& job, const std::string& name);
+
 /// For a job that has its processes, and no launcher that sets the variables for them.
 void check_env_rendezvous(const Start& start, const JobFile& job, Remarks& remarks);
 

@@ -29,7 +29,12 @@ std::string with_given(std::string_view text, Surroundings& world) {
   return result += text;
 }
 
-std::vector<Field> read_objects(const std::string& text) {
+struct Object {
+  std::string kind;
+  Field root;
+};
+
+std::vector<Object> read_objects(const std::string& text) {
   std::vector<YAML::Node> documents;
   try {
     documents = YAML::LoadAll(text);
@@ -38,25 +43,24 @@ std::vector<Field> read_objects(const std::string& text) {
   } catch (const YAML::Exception& error) {
     refuse(error.mark.line + 1, "This is not valid YAML: {}.", error.msg);
   }
-  std::vector<Field> objects;
+  std::vector<Object> objects;
   for (const YAML::Node& node : documents) {
     const Field document(node, "A document");
-    if (!document.is_map()) continue;
-    for (const Field& object :
-         document["kind"].text() == "List" ? document["items"].items() : std::vector{document}) {
-      objects.push_back(object);
-    }
+    const std::string kind = document.is_map() ? document["kind"].text() : "";
+    if (!kind.empty()) objects.push_back({kind, document});
+    if (kind != "List") continue;
+    for (const Field& item : document["items"].items())
+      objects.push_back({item["kind"].text(), item});
   }
   return objects;
 }
 
-Field find_job(const std::vector<Field>& objects) {
-  std::vector<Field> jobs;
-  for (const Field& object : objects) {
-    const std::string kind = object["kind"].text();
+Object find_job(const std::vector<Object>& objects) {
+  std::vector<Object> jobs;
+  for (const auto& [kind, object] : objects) {
     for (const char* known : {"PyTorchJob", "TrainJob", "JobSet"}) {
       if (kind == known) {
-        jobs.push_back(object);
+        jobs.push_back({kind, object});
       } else if (lower_case(kind) == lower_case(known)) {
         refuse(object["kind"].line(), "Kubernetes does not know the kind \"{}\". Write {}.", kind,
                known);
@@ -68,8 +72,8 @@ Field find_job(const std::vector<Field>& objects) {
         0, "No document has one of the kinds that are simulated: PyTorchJob, TrainJob and JobSet.");
   }
   if (jobs.size() > 1) {
-    cannot_tell(jobs[1].line(), "A second {} starts here. Check each in a file of its own.",
-                jobs[1]["kind"].text());
+    cannot_tell(jobs[1].root.line(), "A second {} starts here. Check each in a file of its own.",
+                jobs[1].kind);
   }
   return jobs.front();
 }
@@ -253,12 +257,10 @@ void read_job_set(const Field& root, Manifest& manifest) {
 }
 
 /// What a TrainJob's runtime gives it. One that is not in the file is taken to be Kubeflow's own.
-Field read_runtime(const Field& reference, const std::vector<Field>& objects, Replicas& replicas) {
+Field read_runtime(const Field& reference, const std::vector<Object>& objects, Replicas& replicas) {
   const std::string name = reference.text();
-  for (const Field& object : objects) {
-    if (!object["kind"].text().ends_with("TrainingRuntime") ||
-        object["metadata"]["name"].text() != name)
-      continue;
+  for (const auto& [kind, object] : objects) {
+    if (!kind.ends_with("TrainingRuntime") || object["metadata"]["name"].text() != name) continue;
     const Field policy = object["spec"]["mlPolicy"];
     const std::vector<std::pair<std::string, int>> keys = policy.keys();
     if (std::ranges::count(keys, "torch", &std::pair<std::string, int>::first) == 0) {
@@ -285,7 +287,7 @@ Field read_runtime(const Field& reference, const std::vector<Field>& objects, Re
   return {std::nullopt, "mlPolicy"};
 }
 
-void read_train_job(const Field& root, const std::vector<Field>& objects, Manifest& manifest) {
+void read_train_job(const Field& root, const std::vector<Object>& objects, Manifest& manifest) {
   const std::string name = read_name(root["metadata"]["name"]);
   const Field reference = root["spec"]["runtimeRef"]["name"];
   if (!reference)
@@ -323,16 +325,16 @@ void read_train_job(const Field& root, const std::vector<Field>& objects, Manife
 
 Manifest read_manifest(const std::string& text, Surroundings& world) {
   world.budget.spend(30 * std::ssize(text), 0);
-  const std::vector<Field> objects = read_objects(with_given(text, world));
-  for (const Field& object : objects) {
-    if (object["kind"].text() != "ConfigMap") continue;
+  const std::vector<Object> objects = read_objects(with_given(text, world));
+  for (const auto& [kind, object] : objects) {
+    if (kind != "ConfigMap") continue;
     for (const auto& [name, value] : object["data"].texts()) {
       world.budget.spend(100 + std::ssize(value.text()), value.line());
       world.files.write(name, value.text(), /*append=*/false, value.line() + 1);
     }
   }
-  const Field root = find_job(objects);
-  Manifest manifest{.kind = root["kind"].text()};
+  const auto [kind, root] = find_job(objects);
+  Manifest manifest{.kind = kind};
   if (manifest.kind == "PyTorchJob") {
     read_pytorch_job(root, manifest);
   } else if (manifest.kind == "JobSet") {

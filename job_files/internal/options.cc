@@ -140,10 +140,12 @@ void OptionTable::take_other(const Word& word, const std::string& name, Options&
   }
   std::string plain = lockstep::internal::lower_case(name);
   std::ranges::replace(plain, '_', '-');
-  const int edits = plain.size() < 5 ? 0 : plain.size() < 10 ? 1 : 2;
-  for (const auto& [known, entry] : entries_) {
-    if (known.size() == 1 || !within_edits(plain, known, edits)) continue;
-    refuse(word.line, "{} has no option --{}. Write --{}.", program_, name, known);
+  const int most_edits = plain.size() < 5 ? 0 : plain.size() < 10 ? 1 : 2;
+  for (int edits = 0; edits <= most_edits; ++edits) {
+    for (const auto& [known, entry] : entries_) {
+      if (known.size() == 1 || !within_edits(plain, known, edits)) continue;
+      refuse(word.line, "{} has no option --{}. Write --{}.", program_, name, known);
+    }
   }
   if (style_.others == Others::kRefused) {
     refuse(word.line, "{} has no option --{}. Check its spelling.", program_, name);

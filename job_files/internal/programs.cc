@@ -81,7 +81,8 @@ bool is_housekeeping(std::string_view name) {
   return is_silent(name) ||
          is_among(
              name,
-             "activate alias apt apt-get aws bsub cmake command conda curl date dcgmi deactivate "
+             "activate alias builtin getconf apt apt-get aws bsub cmake command conda curl date "
+             "dcgmi deactivate "
              "df dig du find free git gsutil gzip hf host huggingface-cli ibstat id idrenv "
              "ifconfig ip "
              "kill killall ldd lfs ls lscpu lsof make mamba micromamba mktemp nc netstat nproc "

@@ -1,6 +1,7 @@
 #include "lockstep/job_files/internal/slurm_options.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include "lockstep/framework/cluster/host_list.h"
 #include "lockstep/framework/internal/text.h"
@@ -261,7 +262,11 @@ Options submission_options(const Variables& env, std::string_view command_line) 
 int typed_gpu_count(const Option& option) {
   int gpus = 0;
   for (const auto item : split(option.text(), ',')) {
-    gpus = std::min(gpus + option.number(0, split(item, ':').back()), kMaxProcesses);
+    // A type alone, such as a100, means one.
+    const bool only_type = item.find(':') == std::string_view::npos && !item.empty() &&
+                           std::isalpha(static_cast<unsigned char>(item.front())) != 0;
+    gpus =
+        std::min(gpus + (only_type ? 1 : option.number(0, split(item, ':').back())), kMaxProcesses);
   }
   return gpus;
 }

@@ -1,8 +1,6 @@
 #include "lockstep/job_files/internal/training.h"
 
 #include <algorithm>
-#include <array>
-#include <set>
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/job_files/internal/addresses.h"
@@ -11,10 +9,6 @@
 
 namespace lockstep::test::launchers {
 namespace {
-
-int line_of(const JobFile& job, const std::string& name) {
-  return job.lines.contains(name) ? job.lines.at(name) : job.line;
-}
 
 ProgramKind kind_of(const Start& start) {
   const std::string& first = start.command.front().text;

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <optional>
-#include <set>
 #include <string>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -96,7 +96,8 @@ class Field {
   static std::optional<YAML::Node> find(const YAML::Node& map, const std::string& key,
                                         int& merges_left) {
     if (--merges_left < 0) cannot_tell(map.Mark().line + 1, "A map merges more than 64 others.");
-    std::set<std::string> seen;
+    std::unordered_set<std::string_view> seen;
+    seen.reserve(map.size());
     std::optional<YAML::Node> found;
     std::vector<YAML::Node> merged;
     for (const auto& entry : map) {
@@ -105,7 +106,8 @@ class Field {
       if (!seen.insert(name).second) refuse(line, "The key \"{}\" appears twice. Keep one.", name);
       if (name == key) {
         found.emplace(entry.second);
-      } else if (lockstep::internal::lower_case(name) == lockstep::internal::lower_case(key)) {
+      } else if (name.size() == key.size() &&
+                 lockstep::internal::lower_case(name) == lockstep::internal::lower_case(key)) {
         refuse(line, "Kubernetes does not know the key \"{}\". Write {}.", name, key);
       } else if (name == "<<" && entry.second.IsSequence()) {
         for (const YAML::Node& item : entry.second) merged.push_back(item);

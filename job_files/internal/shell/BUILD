@@ -14,7 +14,6 @@ lockstep_library(
         "syntax.cc",
     ],
     hdrs = glob(["*.h"]),
-    hot = False,
     torch = False,
     visibility = [
         "//job_files:__pkg__",

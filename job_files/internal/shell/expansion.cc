@@ -285,7 +285,7 @@ std::vector<std::string> Expander::parameter(std::string_view inside) {
     if (!part) return {unknown(origin)};
     return {items.begin() + part->first, items.begin() + part->second};
   }
-  if (!doubt(value)) return {edit(value, operation, origin)};
+  if (!doubt(value) && !is_host_list(value)) return {edit(value, operation, origin)};
   return {is_mark(value) ? value : unknown(origin, value)};
 }
 

@@ -306,8 +306,13 @@ Output xargs(const Call& call) {
 
 /// jq length, of a list of numbers.
 Output jq(const Call& call) {
-  const std::string_view list = lockstep::internal::trim(call.input);
-  if (call.arguments.size() != 1 || call.arguments[0] != "length" || !list.starts_with('[') ||
+  const bool inline_list = call.arguments.size() == 2 && call.arguments[0] == "-n";
+  if (call.arguments.size() != 1 && !inline_list) return std::nullopt;
+  const auto stages = split(call.arguments.back(), '|');
+  const std::string_view list = lockstep::internal::trim(inline_list ? stages.front() : call.input);
+  if (doubt(list)) return unknown("jq", list);
+  if (stages.size() != call.arguments.size() ||
+      lockstep::internal::trim(stages.back()) != "length" || !list.starts_with('[') ||
       list.find_first_not_of("0123456789, ", 1) != list.size() - 1) {
     return std::nullopt;
   }
@@ -413,10 +418,17 @@ std::optional<std::string> run_filter(std::span<const std::string> words, const 
   if (filter == nullptr) return std::nullopt;
   if (filter->reads_input) {
     budget.spend(4 * std::ssize(input) + 40 * std::ranges::count(input, '\n'), line);
-    const bool copies = words.front() == "cat" && words.size() == 1;
-    if (doubt(input) && !copies) return unknown(words.front(), input);
+    const std::string& name = words.front();
+    const bool minds_marks = name == "jq" || (name == "cat" && words.size() == 1);
+    if (!minds_marks && (doubt(input) || is_host_list(input))) return unknown(name, input);
   }
   return filter->run({words.subspan(1), input, budget, line}).value_or(unknown(words.front()));
+}
+
+bool is_host_list(std::string_view text) {
+  const size_t open = text.find('[');
+  return open > 0 && open != std::string_view::npos &&
+         text.find_first_not_of("0123456789,-", open + 1) == text.find(']') && has(text, ']');
 }
 
 bool reads_input(std::string_view name) {

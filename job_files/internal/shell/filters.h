@@ -18,6 +18,9 @@ std::optional<std::string> run_filter(std::span<const std::string> words, const 
 /// Whether it is a filter that reads its input, or a file in its place.
 bool reads_input(std::string_view name);
 
+/// Such as node[0-3]. Its names are made up, so what a script cuts out of it cannot be known.
+bool is_host_list(std::string_view text);
+
 /// With \n, \t and an escaped quote or backslash replaced, as by echo -e.
 std::string with_escapes(std::string_view text);
 

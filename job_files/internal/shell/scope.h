@@ -66,10 +66,14 @@ class Budget {
  public:
   /// About the bytes handled. A statement, a word or a process counts for its overhead too.
   void spend(int64_t units, int line) {
-    left_ -= units;
+    charge(units);
     if (left_ < 0)
       cannot_tell(line, "The script takes too much work to follow. Simplify its loops.");
   }
+
+  /// As `spend`, but leaves it to the next to refuse.
+  void charge(int64_t units) { left_ -= units; }
+  bool is_spent() const { return left_ < 0; }
 
   /// A launcher earns the work that each of its processes needs.
   void grant_process() { left_ += 200'000; }

@@ -13,6 +13,7 @@ namespace lockstep::test::launchers {
 namespace {
 
 using Kind = Statement::Kind;
+constexpr int kMaxCommands = 200'000;
 constexpr size_t kNone = std::string_view::npos;
 
 void check_depth(int depth, int line) {
@@ -21,6 +22,7 @@ void check_depth(int depth, int line) {
 }
 
 size_t skip(std::string_view text, size_t at, int line, int depth) {
+  if (std::isalnum(static_cast<unsigned char>(text[at])) != 0) return at + 1;
   check_depth(depth, line);
   if (const size_t mark = mark_length(text.substr(at))) return at + mark;
   if (text[at] == '\\') return std::min(at + 2, text.size());
@@ -78,7 +80,10 @@ class Parser {
   }
 
  private:
-  static constexpr std::string_view kDelimiters = " \t\n;&|<>()";
+  static bool is_delimiter(char c) {
+    return c == ' ' || c == '\t' || c == '\n' || c == ';' || c == '&' || c == '|' || c == '<' ||
+           c == '>' || c == '(' || c == ')';
+  }
 
   std::string_view rest() const { return text_.substr(at_); }
 
@@ -126,8 +131,11 @@ class Parser {
 
   bool at_keyword(std::initializer_list<std::string_view> keywords) {
     skip_blanks();
-    const std::string_view head = rest().substr(0, 10);
-    return std::ranges::count(keywords, head.substr(0, head.find_first_of(kDelimiters))) > 0;
+    const std::string_view text = rest();
+    return std::ranges::any_of(keywords, [&](std::string_view keyword) {
+      return text.starts_with(keyword.front()) && text.starts_with(keyword) &&
+             (text.size() == keyword.size() || is_delimiter(text[keyword.size()]));
+    });
   }
 
   bool take_keyword(std::string_view keyword) { return at_keyword({keyword}) && take(keyword); }
@@ -137,6 +145,12 @@ class Parser {
     const std::string_view found = rest().substr(0, std::min<size_t>(rest().find('\n'), 40));
     const std::string place =
         found.empty() ? "the end of the line" : fmt::format("\"{}\"", shown(found));
+    if (stray && lockstep::internal::trim(rest()) == lockstep::internal::trim(found) &&
+        depth_ == 0) {
+      cannot_tell(
+          line_, "The shell finds a syntax error at {}, but only when all else has run. Remove it.",
+          place);
+    }
     if (stray) refuse(line_, "The shell finds a syntax error at {}.", place);
     cannot_tell(
         line_,
@@ -163,7 +177,7 @@ class Parser {
       const bool substitutes = (c == '<' || c == '>') && text_.substr(end + 1).starts_with('(');
       const bool opens =
           c == '(' && end > at_ && std::string_view("=<>@?*+").find(text_[end - 1]) != kNone;
-      if (!opens && !substitutes && kDelimiters.find(c) != kNone) break;
+      if (!opens && !substitutes && is_delimiter(c)) break;
       end = skip(text_, end, line_, 0);
     }
     if (end == at_) return std::nullopt;
@@ -182,6 +196,8 @@ class Parser {
     skip_blanks();
     const size_t digits = std::min(rest().find_first_not_of("0123456789"), rest().size());
     const std::string_view symbols = rest().substr(digits);
+    if (!symbols.starts_with('<') && !symbols.starts_with('>') && !symbols.starts_with('&'))
+      return false;
     if (symbols.starts_with("<(") || symbols.starts_with(">(")) return false;
     for (const std::string_view symbol :
          {"<<<", "<<-", "<<", "&>>", "&>", ">>", ">&", "<&", ">|", "<", ">"}) {
@@ -252,7 +268,10 @@ class Parser {
   Statement pipeline() {
     if (take_keyword("time")) take("-p");
     const bool negated = take_keyword("!");
-    Statement all = node(Kind::kPipeline, line_, command());
+    Statement first = command();
+    if (skip_blanks(), !negated && !rest().starts_with('|')) return first;
+    const int line = first.line;
+    Statement all = node(Kind::kPipeline, line, std::move(first));
     while (skip_blanks(), !rest().starts_with("||") && (take("|&") || take("|"))) {
       skip_newlines();
       all.children.push_back(command());
@@ -263,6 +282,8 @@ class Parser {
 
   Statement command() {
     check_depth(++depth_, line_);
+    if (++commands_ > kMaxCommands)
+      cannot_tell(line_, "The script has more than {} commands.", kMaxCommands);
     skip_blanks();
     Statement statement = compound_or_simple(line_);
     while (redirection(statement)) {
@@ -406,6 +427,7 @@ class Parser {
   size_t at_ = 0;
   int line_;
   int depth_ = 0;
+  int commands_ = 0;
   struct Awaited {
     std::string delimiter;
     bool strips_tabs;
