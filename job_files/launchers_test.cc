@@ -155,6 +155,10 @@ TEST(DeepSpeed, TakesItsGpusFromItsOptionsOrElseFromWhatIsVisible) {
               IsUnknown("takes its hosts from h"));
 }
 
+TEST(Launchers, OneThatIsAskedForItsVersionStartsNothing) {
+  EXPECT_EQ(outcome(script("mpirun --version\nsrun -V\ntorchrun --help\nsrun ./t")), "1+1");
+}
+
 TEST(Wrappers, AnArgumentThatNamesALauncherIsNone) {
   EXPECT_THAT(parse_job_file(script("srun ./t --strategy deepspeed --model m.py"), "j").launchers,
               ElementsAre("srun"));

@@ -24,12 +24,18 @@ class ForwardingHost : public Host {
   bool interactive() const override { return target_->interactive(); }
   int free_port() const override { return target_->free_port(); }
   std::chrono::nanoseconds now() const override { return target_->now(); }
+  std::chrono::system_clock::time_point time_of_day() const override {
+    return target_->time_of_day();
+  }
   void sleep_for(std::chrono::nanoseconds duration) override { target_->sleep_for(duration); }
   int gpu_count() const override { return target_->gpu_count(); }
   GpuMemory gpu_memory(int index) const override { return target_->gpu_memory(index); }
   void relaunch(const std::vector<Child>& children) override { target_->relaunch(children); }
   std::string spawn(const Spawn& spawn) override { return target_->spawn(spawn); }
   bool replaying() const override { return target_->replaying(); }
+  std::function<void()> start_background(std::function<void()> work) override {
+    return target_->start_background(std::move(work));
+  }
   int run_command(const std::vector<std::string>& arguments) override {
     return target_->run_command(arguments);
   }

@@ -17,6 +17,10 @@
 namespace lockstep::test::launchers {
 
 std::string Tracer::run_launcher(const LauncherCall& call, const ProcessSpec& process) {
+  if (call.words.size() == 1 &&
+      is_among(call.words.front().text, "-h --help --usage -V -version --version --mpi=list")) {
+    return unknown(call.name);
+  }
   const std::string outer_doubt = world_.at.doubt;
   context_.launchers.push_back(call.name);
   std::string output;
@@ -46,8 +50,6 @@ Options Tracer::take_options(const LauncherCall& call, const OptionTable& table,
     // The last option may have taken the program for its value.
     if (!call.words.empty())
       require_known(call.words.back().text, call.words.back().text, call.line);
-    if (words.empty() && !options.all().empty() && options.all().back().name == "version")
-      return options;
     refuse(call.line,
            "{} is given no program. If the command goes on in the next line, end this one "
            "with a backslash and nothing after it.",
@@ -76,7 +78,6 @@ std::string Tracer::run_srun(const LauncherCall& call, const ProcessSpec& proces
   }
   Command words = call.words;
   const Options options = take_options(call, srun_table(), words);
-  if (words.empty()) return unknown("srun");
   warn_of_foreign_options(options, "srun", world_.remarks);
   // A plugin's option may have taken the next word for its value.
   if (!options.foreign.empty() &&
@@ -106,7 +107,6 @@ std::string Tracer::run_srun(const LauncherCall& call, const ProcessSpec& proces
 std::string Tracer::run_mpirun(const LauncherCall& call, const ProcessSpec& process) {
   Command words = call.words;
   Mpirun mpirun{take_options(call, mpirun_table(), words), process, allocation_.slots, call.line};
-  if (words.empty()) return unknown("mpirun");
   for (const char* name : {"hostfile", "f"}) {
     const Option* path = mpirun.options.find(name);
     const Files::File* file =
@@ -161,7 +161,6 @@ std::string Tracer::run_remotely(const LauncherCall& call, const ProcessSpec& pr
 
 std::string Tracer::run_agents(const LauncherCall& call, const ProcessSpec& process) {
   Command words = call.words;
-  if (!words.empty() && is_among(words.front().text, "-h --help")) return unknown(call.name);
   const OptionTable& table = call.kind == LauncherKind::kAccelerate  ? accelerate_table()
                              : call.kind == LauncherKind::kDeepspeed ? deepspeed_table()
                                                                      : torchrun_table();

@@ -156,9 +156,12 @@ std::vector<Agent> runs_of_one_job(const Start& start, Remarks& remarks) {
   if (start.first_runs == start.runs.size()) return start.runs;
   const Agent& first = start.runs.front();
   if (start.by_agents) {
-    const Option* nodes = first.options.find("nnodes");
-    if (nodes != nullptr && nodes->values.front() != std::to_string(start.first_runs))
-      return start.runs;
+    const Option* option = first.options.find("nnodes");
+    const Variables& env = first.process.env;
+    const std::string nodes = option != nullptr            ? option->values.front()
+                              : env.contains("PET_NNODES") ? env.at("PET_NNODES")
+                                                           : "1";
+    if (nodes != std::to_string(start.first_runs)) return start.runs;
     remarks.warn("unknown_value", start.line,
                  "Several jobs run side by side. The first is checked.");
     return {start.runs.begin(), start.runs.begin() + static_cast<int>(start.first_runs)};

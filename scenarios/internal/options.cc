@@ -16,7 +16,7 @@ namespace {
 
 std::filesystem::path beside(const Document& document, const Json& launcher, const char* key) {
   if (!launcher.contains(key)) return {};
-  return std::filesystem::path(document.file).parent_path() / launcher[key].get<std::string>();
+  return document.beside(launcher[key].get<std::string>());
 }
 
 Launcher launcher_of(const Json& from, const Document& document) {
@@ -76,6 +76,10 @@ StrategyOptions strategy_of(const Json& from) {
   take(from, "stage", options.stage);
   take(from, "balance", options.balance);
   take(from, "microbatches", options.microbatches);
+  take(from, "replicate", options.replicate);
+  take(from, "shard", options.shard);
+  take(from, "tensor", options.tensor);
+  take(from, "pipeline", options.pipeline);
   return options;
 }
 
@@ -205,6 +209,9 @@ TrainerOptions trainer_options(const Json& setup) {
       .enable_progress_bar = from.value("enable_progress_bar", false),
       .enable_model_summary = from.value("enable_model_summary", false),
       .default_root_dir = on_own_disk(from, "default_root_dir")};
+  const Json& saving = section(from, "checkpoint");
+  take_if(saving, "format", "sharded", options.checkpoint.format, CheckpointFormat::kSharded);
+  take(saving, "background", options.checkpoint.background);
   take(from, "log_every_n_steps", options.log_every_n_steps);
   take(from, "num_nodes", options.num_nodes);
   take(from, "max_epochs", options.max_epochs);

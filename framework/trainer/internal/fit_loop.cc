@@ -48,15 +48,17 @@ class FitLoop {
     }
     write_last_step_values();
     state_.stop_requested = false;
+    job_.finish_saving();
     job_.notify_without_logs(&Hooks::on_train_end);
+    job_.finish_saving();
   }
 
  private:
   void set_up() {
     refuse_conflicts();
     state_.optimizers = job_.module().configure_optimizers();
-    const std::vector<Repeats> repeats = drop_repeated_parameters(job_);
-    check_trained_tensors(job_);
+    const std::vector<Repeats> repeats = drop_repeated_parameters(job_.module(), state_.optimizers);
+    check_trained_tensors(job_.module(), state_.optimizers, job_.setup());
     state_.fit.ckpt_path = inputs_.ckpt_path.string();
     state_.stop_requested = false;
     state_.from_workers.reset();
@@ -326,6 +328,7 @@ class FitLoop {
     Host& host = current_host();
     const std::filesystem::path path = hpc_snapshot_path(job_);
     job_.save_checkpoint(path, site_);
+    job_.finish_saving();
     write_last_step_values();
     const auto environment = options_.environment ? options_.environment : detect_environment(host);
     // SIGTERM is what scancel sends, and a requeue would undo that.

@@ -10,6 +10,7 @@
 #include "lockstep/job_files/internal/refusal.h"
 #include "lockstep/job_files/internal/shell/syntax.h"
 #include "lockstep/job_files/internal/unknown.h"
+#include "lockstep/job_files/launch.h"
 
 namespace lockstep::test::launchers {
 
@@ -76,7 +77,9 @@ class Budget {
   bool is_spent() const { return left_ < 0; }
 
   /// A launcher earns the work that each of its processes needs.
-  void grant_process() { left_ += 200'000; }
+  void grant_process() {
+    if (++processes_ <= kMaxProcesses) left_ += 100'000;
+  }
 
   /// Stands for $RANDOM and its kin: another number each time, and the same in every reading.
   int arbitrary_number() { return number_ = (number_ * 421 + 1663) % 32768; }
@@ -98,6 +101,7 @@ class Budget {
 
  private:
   int64_t left_ = 64'000'000;
+  int64_t processes_ = 0;
   int depth_ = 0;
   int number_ = 0;
 };
