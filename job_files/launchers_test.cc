@@ -159,6 +159,13 @@ TEST(Launchers, OneThatIsAskedForItsVersionStartsNothing) {
   EXPECT_EQ(outcome(script("mpirun --version\nsrun -V\ntorchrun --help\nsrun ./t")), "1+1");
 }
 
+TEST(Torchrun, TheLargestOfSeveralIsTheTraining) {
+  EXPECT_EQ(
+      outcome(script(
+          "torchrun a.py\ntorchrun --nproc-per-node gpu b.py\ntorchrun --nproc-per-node 1 c.py")),
+      "2");
+}
+
 TEST(Wrappers, AnArgumentThatNamesALauncherIsNone) {
   EXPECT_THAT(parse_job_file(script("srun ./t --strategy deepspeed --model m.py"), "j").launchers,
               ElementsAre("srun"));

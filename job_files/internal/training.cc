@@ -24,6 +24,15 @@ ProgramKind kind_of(const Start& start) {
              : ProgramKind::kOther;
 }
 
+/// Near enough to compare starts. A count such as "gpu" stands for all that a node may have.
+int64_t processes_of(const Start& start) {
+  const Option* workers = start.runs.front().options.find("nproc-per-node");
+  return std::ssize(start.runs) * (workers == nullptr
+                                       ? 1
+                                       : lockstep::internal::parse_integer(workers->values.front())
+                                             .value_or(kMaxGpusPerNode));
+}
+
 bool names_training(const Start& start) {
   return base_name(program_name(start.command)).find("train") != std::string::npos;
 }
@@ -50,7 +59,7 @@ const Start& pick_training(const std::vector<Start>& starts, Surroundings& world
   const auto weight = [](const Start& start) {
     const bool own_program = program_name(start.command).find_first_of("./") != std::string::npos ||
                              is_python(start.command.front().text) || !start.unseen.empty();
-    return std::tuple(start.by_agents, start.runs.size(), names_training(start),
+    return std::tuple(start.by_agents, processes_of(start), names_training(start),
                       start.by_launcher(), own_program);
   };
   if (starts.empty()) refuse_for_lack_of_program(world);
