@@ -222,5 +222,22 @@ TEST_F(Explore, RefusesWhatItCannotSearch) {
               Refuses<ScenarioError>("max_steps"));
 }
 
+TEST(ShardedBackgroundSaves, SurviveEverySeedOnAMesh) {
+  const ScratchFolder folder;
+  const Exploration search = explore(parse_scenario(R"(
+    cluster: {gpus_per_node: 4}
+    trainer:
+      strategy: {name: mesh, shard: 2, pipeline: 2}
+      max_steps: 4
+      checkpoint: {every_n_train_steps: 1, save_last: true, format: sharded, background: true}
+    model:
+      transformer: {layers: 2, width: 4, heads: 1, vocabulary: 5}
+      optimizer: {kind: adamw}
+    data: {batch_size: 1, sequence: 2, train: {samples: 8}})"),
+                                     {.seeds = 40, .folder = folder.path()});
+  EXPECT_TRUE(search.passed()) << search;
+  EXPECT_GT(search.restarts, 20);
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -8,11 +8,12 @@ lockstep_library(
         "conditions.cc",
         "control.cc",
         "expansion.cc",
+        "files.cc",
         "filters.cc",
+        "streams.cc",
         "syntax.cc",
     ],
     hdrs = glob(["*.h"]),
-    hot = False,
     torch = False,
     visibility = [
         "//job_files:__pkg__",

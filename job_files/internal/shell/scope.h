@@ -10,6 +10,7 @@
 #include "lockstep/job_files/internal/refusal.h"
 #include "lockstep/job_files/internal/shell/syntax.h"
 #include "lockstep/job_files/internal/unknown.h"
+#include "lockstep/job_files/launch.h"
 
 namespace lockstep::test::launchers {
 
@@ -23,6 +24,7 @@ struct Scope {
   };
 
   std::map<std::string, Variable, std::less<>> variables;
+  std::string script = unknown("$0");
   std::vector<std::string> arguments;  ///< $1 and on.
   bool export_all = false;             ///< set -a
 
@@ -49,18 +51,11 @@ struct Scope {
     return env;
   }
 
-  /// Where each exported variable was assigned.
-  std::map<std::string, int> lines() const {
-    std::map<std::string, int> found;
-    for (const auto& [name, variable] : variables) {
-      if (variable.exported && variable.line > 0) found.emplace(name, variable.line);
-    }
-    return found;
-  }
-
-  int64_t bytes() const {
+  /// The work of one copy or walk.
+  int64_t cost() const {
     int64_t total = 0;
     for (const auto& [name, variable] : variables) {
+      total += 100;
       for (const auto& item : variable.items) total += std::ssize(item) + std::ssize(name);
     }
     return total;
@@ -72,12 +67,19 @@ class Budget {
  public:
   /// About the bytes handled. A statement, a word or a process counts for its overhead too.
   void spend(int64_t units, int line) {
-    left_ -= units;
-    if (left_ < 0) refuse(line, "The script takes too much work to follow. Simplify its loops.");
+    charge(units);
+    if (left_ < 0)
+      cannot_tell(line, "The script takes too much work to follow. Simplify its loops.");
   }
 
-  /// A launcher earns the work that its processes need.
-  void grant(int64_t units) { left_ += units; }
+  /// As `spend`, but leaves it to the next to refuse.
+  void charge(int64_t units) { left_ -= units; }
+  bool is_spent() const { return left_ < 0; }
+
+  /// A launcher earns the work that each of its processes needs.
+  void grant_process() {
+    if (++processes_ <= kMaxProcesses) left_ += 100'000;
+  }
 
   /// Stands for $RANDOM and its kin: another number each time, and the same in every reading.
   int arbitrary_number() { return number_ = (number_ * 421 + 1663) % 32768; }
@@ -86,7 +88,7 @@ class Budget {
    public:
     Nested(Budget& budget, int line) : budget_(budget) {
       if (budget.depth_ == 4 * kMaxNesting)
-        refuse(line, "The script recurses too deeply to follow.");
+        cannot_tell(line, "The script recurses too deeply to follow.");
       ++budget.depth_;
     }
     Nested(const Nested&) = delete;
@@ -99,6 +101,7 @@ class Budget {
 
  private:
   int64_t left_ = 64'000'000;
+  int64_t processes_ = 0;
   int depth_ = 0;
   int number_ = 0;
 };
