@@ -95,7 +95,8 @@ def test_a_llama_goes_from_transformers_and_back(tmp_path, tied):
         )
         assert not any(report.values())
         assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
-        assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits)
 
 
 def test_the_shards_of_pytorchs_own_writer_are_joined(folder):

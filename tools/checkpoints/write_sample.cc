@@ -19,7 +19,8 @@ int main(int count, char** arguments) try {
                  {std::make_shared<CsvLogger>(), std::make_shared<TensorBoardLogger>()});
   });
   write([] {
-    samples::fit(5, {}, "sharded.ckpt", {.name = "zero", .stage = 3},
+    // With a bucket for each tensor, the ranks' parts meet in the middle of a row.
+    samples::fit(5, {}, "sharded.ckpt", {.name = "zero", .bucket_cap_mb = 1e-6},
                  {.format = CheckpointFormat::kSharded});
   });
 } catch (const std::exception& error) {

@@ -25,8 +25,8 @@ RealCall::RealCall(c10d::Backend& backend, Call call) {
 }
 
 void RealCall::wait() {
+  const gpu_internal::Unwatched unwatched;  // Gloo ends some calls with a copy on this thread.
   work_->wait();
-  const gpu_internal::Unwatched unwatched;
   const at::NoGradGuard no_grad;
   for (const auto& step : afterwards_ | std::views::reverse) step();
 }
