@@ -56,17 +56,20 @@ lockstep_test(
     srcs = [
         "c10d_loop_test.cc",
         "docs_test.cc",
+        "estimate_test.cc",
         "first_test.cc",
         "manual_test.cc",
         "meshes_test.cc",
     ],
     data = [
+        "estimate_test.cc",
         "first_test.cc",
         "manual_test.cc",
         "meshes_test.cc",
         "//:manual",
     ],
     deps = [
+        "//scenarios:estimate",
         "//scenarios:explore",
         "//testing",
     ],

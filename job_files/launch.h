@@ -25,12 +25,22 @@ struct Node {
   std::optional<int> cpus;  ///< Unset means as many as any job asks for.
 };
 
+/// How a virtual GPU counts the memory of tensors.
+struct GpuAllocator {
+  /// As PyTorch's caching allocator does, with rounding, reserved segments and cuBLAS's workspaces.
+  /// Otherwise each tensor takes exactly its bytes.
+  bool caching = false;
+  /// For each stream, in the forward and in the backward pass. PyTorch takes 32 MiB on Hopper.
+  int64_t workspace_bytes = 8'519'680;
+};
+
 struct Cluster {
   std::vector<Node> nodes;
   int64_t gpu_memory_bytes = int64_t{80} << 30;
   Variables env;                  ///< Inherited by every process.
   std::vector<int> ports_in_use;  ///< Held by another job, on every node.
   bool interactive = false;
+  GpuAllocator gpu_allocator;
 };
 
 struct ProcessSpec {

@@ -5,12 +5,14 @@ lockstep_library(
     name = "format",
     srcs = [
         "internal/document.cc",
+        "internal/gpu_table.cc",
         "internal/schema.cc",
         "internal/units.cc",
     ],
     hdrs = [
         "internal/document.h",
         "internal/fields.h",
+        "internal/gpu_table.h",
         "internal/schema.h",
         "internal/units.h",
         "scenario_error.h",
@@ -192,6 +194,59 @@ lockstep_library(
         ":variations",
         "//mocks/report:text",
         "//testing:seed",
+    ],
+)
+
+lockstep_library(
+    name = "playback",
+    srcs = [
+        "internal/estimate/durations.cc",
+        "internal/estimate/playback.cc",
+    ],
+    hdrs = [
+        "internal/estimate/drawing.h",
+        "internal/estimate/durations.h",
+        "internal/estimate/playback.h",
+    ],
+    torch = False,
+    deps = [
+        ":format",
+        "//mocks/internal/dry:tape",
+    ],
+)
+
+lockstep_library(
+    name = "estimate",
+    srcs = [
+        "estimate.cc",
+        "internal/estimate/pictures.cc",
+        "internal/estimate/recording.cc",
+        "internal/estimate/search.cc",
+        "internal/estimate/summary.cc",
+    ],
+    hdrs = [
+        "estimate.h",
+        "internal/estimate/recording.h",
+        "internal/estimate/search.h",
+        "internal/estimate/summary.h",
+    ],
+    hot = False,
+    visibility = ["//visibility:public"],
+    deps = [
+        ":drawing",
+        ":forked_workers",
+        ":playback",
+        ":scenarios",
+        "//mocks/internal/dry",
+    ],
+)
+
+lockstep_test(
+    name = "estimate_test",
+    size = "medium",
+    deps = [
+        ":estimate",
+        "//testing:support",
     ],
 )
 

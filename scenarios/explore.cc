@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <thread>
 
 #include <fmt/format.h>
 
@@ -68,7 +67,7 @@ class Search {
         start_(starting_point(*scenario.document)),
         expected_(section(scenario.document->root, "expect").value("outcome", "completed")),
         changes_on_restart_(section(start_, "launcher").contains("after_restart")),
-        trials_(scenario.file, options.workers > 0 ? options.workers : cores(),
+        trials_(scenario.file, options.workers > 0 ? options.workers : internal::usable_cores(),
                 internal::stages_a_recovery(start_)),
         result_{.name = scenario.name, .file = scenario.file} {}
 
@@ -85,8 +84,6 @@ class Search {
   }
 
  private:
-  static int cores() { return std::max(static_cast<int>(std::thread::hardware_concurrency()), 1); }
-
   // A scenario that is meant to fail must do so under every schedule.
   bool injects() const { return expected_ == "completed"; }
 

@@ -129,24 +129,25 @@ std::optional<std::string> why_skipped(const Document& document, const RunOption
 
 }  // namespace
 
-Scenario parse_scenario(const std::string& text, const std::string& file) {
+Scenario parse_scenario(const std::string& text, const std::string& file, Use use) {
   if (std::ssize(text) > internal::kMaxScenarioBytes) {
     throw ScenarioError(file, 0,
                         fmt::format("is larger than {} MiB, the limit for a scenario.",
                                     internal::kMaxScenarioBytes >> 20));
   }
-  const auto document = std::make_shared<const Document>(
-      internal::read_document(text, file, internal::scenario_schema()));
+  const auto document =
+      std::make_shared<Document>(internal::read_document(text, file, internal::scenario_schema()));
+  document->holds_values = use == Use::kRun;
   internal::check_setup(*document);
   const internal::ModelFacts facts = internal::check_model(*document);
   internal::check_data(*document, facts.shape);
-  internal::check_weights_file(*document, facts);
+  if (document->holds_values) internal::check_weights_file(*document, facts);
   internal::read_events(*document);
   return {document->root.value("name", fs::path(file).stem().string()), file, document};
 }
 
-Scenario read_scenario(const fs::path& path) {
-  return parse_scenario(read_text(path), path.string());
+Scenario read_scenario(const fs::path& path, Use use) {
+  return parse_scenario(read_text(path), path.string(), use);
 }
 
 std::vector<fs::path> find_scenarios(const fs::path& path) {
@@ -175,6 +176,7 @@ std::vector<fs::path> find_scenarios(const fs::path& path) {
 
 ScenarioResult run_scenario(const Scenario& scenario, const ScenarioOptions& options) {
   const Document& document = *scenario.document;
+  if (!document.holds_values) throw Error(scenario.file + " was read for an estimate only.");
   const internal::ModelFacts facts = internal::check_model(document);
   const internal::ScenarioData data(document, facts.shape);
   const Events events(internal::read_events(document));

@@ -29,9 +29,15 @@ struct Scenario {
   std::shared_ptr<const internal::Document> document;
 };
 
+enum class Use {
+  kRun,
+  kEstimate,  ///< The model and the data may have any size, and `model.weights` is not read.
+};
+
 /// These throw ScenarioError, with file, line and cause.
-Scenario read_scenario(const std::filesystem::path& path);
-Scenario parse_scenario(const std::string& text, const std::string& file = "scenario.yaml");
+Scenario read_scenario(const std::filesystem::path& path, Use use = Use::kRun);
+Scenario parse_scenario(const std::string& text, const std::string& file = "scenario.yaml",
+                        Use use = Use::kRun);
 
 /// `path` if it is a file. Otherwise the YAML and JSON files in and below it, sorted, without
 /// Kubernetes manifests and hidden files. Throws ScenarioError if there are none.

@@ -47,7 +47,8 @@ Cluster make_cluster(const RunOptions& options) {
   Cluster cluster{.gpu_memory_bytes = options.gpu_memory,
                   .env = options.env,
                   .ports_in_use = options.ports_in_use,
-                  .interactive = options.interactive};
+                  .interactive = options.interactive,
+                  .gpu_allocator = options.gpu_allocator};
   for (size_t node = 0; node < names.size(); ++node) {
     const int gpus = counts[node % counts.size()];
     require(gpus >= 0 && gpus <= kMaxGpusPerNode, "gpus_per_node", gpus,

@@ -67,6 +67,7 @@ struct RunOptions {
   bool checks = true;
   /// Keeps every collective of every rank in Report::attempts, for a picture.
   bool timeline = false;
+  GpuAllocator gpu_allocator;
 };
 
 /// The most nodes that a made-up cluster can have.

@@ -47,6 +47,26 @@ lockstep_library(
 )
 
 lockstep_library(
+    name = "estimate_command",
+    srcs = ["estimate_command.cc"],
+    hdrs = ["estimate_command.h"],
+    hot = False,
+    deps = [
+        ":run_command",
+        "//scenarios:estimate",
+    ],
+)
+
+lockstep_test(
+    name = "estimate_command_test",
+    size = "medium",
+    deps = [
+        ":estimate_command",
+        "//tools/calibration:published",
+    ],
+)
+
+lockstep_library(
     name = "local_launch",
     srcs = ["local_launch.cc"],
     hdrs = ["local_launch.h"],
@@ -200,6 +220,7 @@ lockstep_binary(
     deps = [
         ":capture_command",
         ":check_command",
+        ":estimate_command",
         ":explain_command",
         ":explore_command",
         ":run_command",

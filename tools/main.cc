@@ -10,6 +10,7 @@
 #include "lockstep/framework/version.h"
 #include "lockstep/tools/capture_command.h"
 #include "lockstep/tools/check_command.h"
+#include "lockstep/tools/estimate_command.h"
 #include "lockstep/tools/explain_command.h"
 #include "lockstep/tools/explore_command.h"
 #include "lockstep/tools/run_command.h"
@@ -45,6 +46,7 @@ std::string examples() {
          "\n"
          "  lockstep run hang.yaml --html hang.html\n"
          "  lockstep check train.sbatch --devices 4\n"
+         "  lockstep estimate config.json --gpus 64 --gpu h100-sxm-80gb --search\n"
          "  lockstep explain dumps/\n"
          "  lockstep export last.ckpt tuned/ --dtype bfloat16\n"
          "  lockstep explore job.yaml --seeds 1000\n"
@@ -112,6 +114,36 @@ void add_check(CLI::App& app, const std::vector<std::string>& script_arguments, 
   check->callback([arguments, &script_arguments, &status] {
     arguments->arguments = script_arguments;
     status = simulating([&] { return check_command(*arguments, std::cout); });
+  });
+}
+
+void add_estimate(CLI::App& app, int& status) {
+  const auto arguments = std::make_shared<EstimateArguments>();
+  CLI::App* estimate =
+      app.add_subcommand("estimate", "Say whether a job fits its GPUs, and how fast it will go");
+  estimate->footer(
+      "The exit status is 0 if it fits, or a layout of the search does, and 1 if not.");
+  estimate->add_option("FILE", arguments->file, "A scenario, or a Llama's config.json")->required();
+  estimate->add_option("--gpus", arguments->gpus, "In all; 8 for a config.json")
+      ->check(CLI::Range(1, 1 << 22));
+  estimate->add_option("--gpus-per-node", arguments->gpus_per_node, "8 by default")
+      ->check(CLI::Range(1, 64));
+  estimate->add_option("--gpu", arguments->gpu, "Such as a100-sxm-80gb; h100-sxm-80gb by default");
+  estimate->add_option("--network", arguments->network, "Of each node, such as 400Gb/s");
+  estimate->add_option("--sequence", arguments->sequence, "In tokens; 4096 for a config.json");
+  estimate->add_option("--batch-size", arguments->batch_size, "On each rank; 1 for a config.json");
+  estimate->add_option("--recompute", arguments->recompute, "none, selective or full");
+  estimate->add_flag("--fused", arguments->fused,
+                     "Element-wise operators are fused, as if compiled");
+  estimate->add_flag("--search", arguments->search, "List the fastest layouts that fit");
+  estimate->add_flag("--in-full", arguments->in_full, "Run every rank and every microbatch");
+  estimate->add_flag("--json", arguments->json, "Print it as JSON, and nothing else");
+  estimate->add_option("--html", arguments->html, "Write a page that draws a step")
+      ->type_name("FILE");
+  estimate->add_option("--trace", arguments->trace, "Write a trace that Perfetto opens")
+      ->type_name("FILE");
+  estimate->callback([arguments, &status] {
+    status = simulating([&] { return estimate_command(*arguments, std::cout); });
   });
 }
 
@@ -233,6 +265,7 @@ int dispatch(int count, char** arguments) {
   add_explore(app, status);
   const std::vector<std::string> program = take_program(count, arguments);
   add_check(app, program, status);
+  add_estimate(app, status);
   add_explain(app, status);
   add_export(app, status);
   add_inspect(app, status);

@@ -43,16 +43,28 @@ void print_weights(const test::Report& report) {
   }
 }
 
+void write_files(const RunArguments& arguments, const std::vector<test::ScenarioResult>& results) {
+  for (const auto& [file, text] :
+       {std::pair{std::filesystem::path(arguments.junit), &test::to_junit},
+        {arguments.html, &test::to_html},
+        {arguments.trace, &test::to_trace}}) {
+    if (!file.empty()) write_output(file, text(results));
+  }
+}
+
+}  // namespace
+
 // In `run --html a.yaml b.yaml` the page's name has been forgotten.
-void refuse_to_overwrite(const RunArguments& arguments,
-                         const std::vector<test::Scenario>& scenarios) {
-  for (const std::string& output : {arguments.html, arguments.trace, arguments.junit}) {
-    const auto is_output = [&](const test::Scenario& scenario) {
+void refuse_to_overwrite(const std::vector<std::string>& outputs,
+                         const std::vector<std::string>& inputs) {
+  for (const std::string& output : outputs) {
+    const auto is_output = [&](const std::string& input) {
       std::error_code absent;
-      return std::filesystem::equivalent(scenario.file, output, absent);
+      return std::filesystem::equivalent(input, output, absent);
     };
     if (output.ends_with(".yaml") || output.ends_with(".yml") ||
-        std::ranges::any_of(scenarios, is_output)) {
+        std::filesystem::path(output).filename() == "config.json" ||
+        std::ranges::any_of(inputs, is_output)) {
       throw Error(fmt::format(
           "{} is a scenario's name. Give --html, --trace and --junit a file of their own to write.",
           output));
@@ -60,25 +72,20 @@ void refuse_to_overwrite(const RunArguments& arguments,
   }
 }
 
-void write_files(const RunArguments& arguments, const std::vector<test::ScenarioResult>& results) {
+void write_output(const std::filesystem::path& file, const std::string& text) {
   DiskFileSystem disk;
-  for (const auto& [file, text] :
-       {std::pair{std::filesystem::path(arguments.junit), &test::to_junit},
-        {arguments.html, &test::to_html},
-        {arguments.trace, &test::to_trace}}) {
-    if (file.has_parent_path()) disk.create_directories(file.parent_path());
-    if (!file.empty()) disk.write(file, text(results));
-  }
+  if (file.has_parent_path()) disk.create_directories(file.parent_path());
+  disk.write(file, text);
 }
-
-}  // namespace
 
 int run_command(const RunArguments& arguments) {
   const test::RunMode mode =
       arguments.mode ? test::parse_mode(*arguments.mode) : test::default_mode();
   const auto scenarios = read_all(arguments.paths);
   if (!scenarios) return kBadUsage;
-  refuse_to_overwrite(arguments, *scenarios);
+  std::vector<std::string> files;
+  for (const test::Scenario& scenario : *scenarios) files.push_back(scenario.file);
+  refuse_to_overwrite({arguments.html, arguments.trace, arguments.junit}, files);
   const bool timeline = !arguments.html.empty() || !arguments.trace.empty();
   std::vector<test::ScenarioResult> results;
   std::vector<std::string> failed;

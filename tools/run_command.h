@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,12 @@ struct RunArguments {
   std::string trace;
   std::string junit;
 };
+
+/// Throws Error if a file to write is one that is read, or is named like one.
+void refuse_to_overwrite(const std::vector<std::string>& outputs,
+                         const std::vector<std::string>& inputs);
+/// Makes its folder too.
+void write_output(const std::filesystem::path& file, const std::string& text);
 
 int run_command(const RunArguments& arguments);
 int launch_command(const std::string& file, const std::vector<std::string>& program);

@@ -9,7 +9,7 @@ namespace lockstep {
 
 enum class Recompute {
   kNone,
-  kSelective,  ///< Keeps the results of matrix products, convolutions and fused attention.
+  kSelective,  ///< Keeps the results of fused attention, and of every other product or convolution.
   kFull,       ///< Keeps only the unit's arguments.
 };
 

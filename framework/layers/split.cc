@@ -1,5 +1,7 @@
 #include "lockstep/framework/layers/split.h"
 
+#include <numeric>
+
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -8,6 +10,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/internal/require.h"
+#include "lockstep/framework/layers/internal/normalizers.h"
 
 namespace lockstep {
 namespace {
@@ -42,6 +45,56 @@ at::Tensor entered(const at::Tensor& whole, const Communicator& ranks) {
   });
   return alias;
 }
+
+at::Tensor all_tokens(const at::Tensor& own, const Communicator& ranks, std::string_view purpose) {
+  std::vector<int64_t> sizes = own.sizes().vec();
+  sizes[0] *= ranks.world_size();
+  at::Tensor all = at::empty(sizes, own.options());
+  ranks.start_all_gather(all, own.contiguous(), purpose, {}).wait();
+  return all;
+}
+
+int64_t tokens_of_each(const at::Tensor& whole, const Communicator& ranks) {
+  if (whole.dim() > 1 && whole.size(0) % ranks.world_size() == 0)
+    return whole.size(0) / ranks.world_size();
+  throw MisconfigurationError(
+      fmt::format("The mesh's tensor is {}, which does not divide the tokens of a tensor of {}.",
+                  ranks.world_size(), c10::str(whole.sizes())));
+}
+
+at::Tensor own_sum(const at::Tensor& part, const Communicator& ranks, std::string_view purpose) {
+  at::Tensor own =
+      at::empty(part.narrow(0, 0, tokens_of_each(part, ranks)).sizes(), part.options());
+  ranks.start_reduce_scatter(own, part.contiguous(), purpose, {}).wait();
+  return own;
+}
+
+at::Tensor own_share(const at::Tensor& whole, const Communicator& ranks,
+                     std::string_view /*purpose*/) {
+  const int64_t count = tokens_of_each(whole, ranks);
+  return whole.narrow(0, ranks.rank() * count, count).clone();
+}
+
+/// Goes between all tokens and a rank's own, one way in the forward pass and back in the backward.
+template <auto kForward, auto kBackward>
+struct Regrouped : torch::autograd::Function<Regrouped<kForward, kBackward>> {
+  struct Ranks : torch::CustomClassHolder {
+    Communicator all;
+  };
+
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& tensor,
+                            const Communicator& ranks) {
+    const auto kept = c10::make_intrusive<Ranks>();
+    kept->all = ranks;
+    context->saved_data["ranks"] = c10::IValue::make_capsule(kept);
+    return kForward(tensor, ranks, "split activations");
+  }
+  static variable_list backward(torch::autograd::AutogradContext* context,
+                                const variable_list& gradients) {
+    const auto& kept = static_cast<const Ranks&>(*context->saved_data["ranks"].toCapsule());
+    return {kBackward(gradients[0], kept.all, "split gradients"), at::Tensor()};
+  }
+};
 
 void require_in_vocabulary(const at::Tensor& fits, const char* message) {
   at::_assert_async(fits.all(), message);
@@ -100,15 +153,21 @@ at::Tensor SplitLinearImpl::forward(const at::Tensor& input) {
   TensorRanks& split = *tensor_ranks;
   if (split_.rows) {
     split.forget_input();
-    const at::Tensor sum =
-        SumOfParts::apply(torch::nn::functional::linear(input, weight), split.ranks);
-    return bias.defined() ? sum + bias.to(sum.scalar_type()) : sum;
+    const at::Tensor part = torch::nn::functional::linear(input, weight);
+    const at::Tensor sum = split_.tokens ? Regrouped<own_sum, all_tokens>::apply(part, split.ranks)
+                                         : SumOfParts::apply(part, split.ranks);
+    if (!bias.defined()) return sum;
+    return sum + (split_.tokens ? entered(bias, split.ranks) : bias).to(sum.scalar_type());
   }
-  if (!at::GradMode::is_enabled()) return LinearImpl::forward(input);
+  const auto enter = [&] {
+    return split_.tokens ? Regrouped<all_tokens, own_sum>::apply(input, split.ranks)
+                         : entered(input, split.ranks);
+  };
+  if (!at::GradMode::is_enabled()) return LinearImpl::forward(enter());
   if (!input.is_same(split.last_input) || input._version() != split.last_version) {
     split.last_version = input._version();
     split.last_input = input;
-    split.last_entered = entered(input, split.ranks);
+    split.last_entered = enter();
   }
   return LinearImpl::forward(split.last_entered);
 }
@@ -138,39 +197,47 @@ at::Tensor SplitEmbeddingImpl::forward(const at::Tensor& indices) {
 
 at::Tensor split_cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
                                int64_t ignore_index) {
-  const at::Tensor scores =
-      logits.flatten(0, -2).to(at::promote_types(logits.scalar_type(), at::kFloat));
+  const at::Tensor scores = logits.flatten(0, -2);
   const at::Tensor labels = targets.flatten();
-  const at::Tensor counted = labels.ne(ignore_index);
-  const at::Tensor count = counted.sum().clamp_min(1);
-  const auto split = ranks_that_split(logits, "split_cross_entropy");
-  if (!split) {
-    return at::cross_entropy_loss(scores, labels, {}, at::Reduction::Sum, ignore_index) / count;
+  if (labels.size(0) != scores.size(0)) {
+    throw MisconfigurationError(fmt::format("Logits of {} do not go with targets of {}.",
+                                            c10::str(logits.sizes()), c10::str(targets.sizes())));
   }
-  const Communicator& ranks = split->ranks;
+  const at::Tensor counted = labels.ne(ignore_index);
+  const auto split = ranks_that_split(logits, "split_cross_entropy");
+  const Communicator ranks = split ? split->ranks : Communicator();
   const at::Tensor widths = all_widths(scores, ranks);
   require_in_vocabulary(
       labels.ge(0).logical_and(labels.lt(widths.sum())).logical_or(counted.logical_not()),
       "A target lies outside the vocabulary.");
   const at::Tensor shifted = labels - widths.narrow(0, 0, ranks.rank()).sum();
   const at::Tensor own = shifted.clamp(0, scores.size(1) - 1);
+  const auto [normalizers, picked] = internal::normalizers_and_picks(scores, own);
   // One sum gives all ranks a row with each one's normalizer, and a last row with the targets'
   // scores.
-  std::vector<at::Tensor> rows(ranks.world_size() + 1, at::zeros(labels.sizes(), scores.options()));
-  rows[ranks.rank()] = scores.logsumexp(1);
-  rows.back() = scores.gather(1, own.unsqueeze(1)).squeeze(1).masked_fill(own.ne(shifted), 0);
+  std::vector<at::Tensor> rows(ranks.world_size() + 1, at::zeros_like(normalizers));
+  rows[ranks.rank()] = normalizers;
+  rows.back() = picked.masked_fill(own.ne(shifted), 0);
   const at::Tensor all = SumOfParts::apply(at::stack(rows), ranks);
   const at::Tensor losses = all.narrow(0, 0, ranks.world_size()).logsumexp(0) - all[-1];
-  return losses.masked_fill(counted.logical_not(), 0).sum() / count;
+  return losses.masked_fill(counted.logical_not(), 0).sum() / counted.sum().clamp_min(1);
+}
+
+at::Tensor own_tokens(const at::Tensor& whole) {
+  const auto split = internal::placed_tensor_ranks().lock();
+  return split ? Regrouped<own_share, all_tokens>::apply(whole, split->ranks) : whole;
 }
 
 at::Tensor join_columns(const at::Tensor& features) {
   const auto split = ranks_that_split(features, "join_columns");
   if (!split) return features;
   const Communicator& ranks = split->ranks;
-  const at::Tensor widths = all_widths(features, ranks).cpu();
-  const auto before = widths.narrow(0, 0, ranks.rank()).sum().item<int64_t>();
-  const int64_t after = widths.sum().item<int64_t>() - before - features.size(-1);
+  std::vector<double> widths(ranks.world_size());
+  widths[ranks.rank()] = static_cast<double>(features.size(-1));
+  widths = ranks.reduce_numbers(widths, Communicator::Op::SUM, "split sizes", {});
+  const auto own = widths.begin() + ranks.rank();
+  const auto before = static_cast<int64_t>(std::reduce(widths.begin(), own));
+  const auto after = static_cast<int64_t>(std::reduce(own, widths.end())) - features.size(-1);
   return SumOfParts::apply(at::constant_pad_nd(features, {before, after}), ranks);
 }
 

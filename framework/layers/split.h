@@ -2,8 +2,8 @@
 // torch::nn's Linear and Embedding. They come in pairs, columns first:
 //
 //   lockstep::SplitLinear up(torch::nn::LinearOptions(512, 2048));
-//   lockstep::SplitLinear down(torch::nn::LinearOptions(2048, 512), lockstep::SplitOptions{.rows =
-//   true}); down(torch::relu(up(x)));   // Between the two, a rank has only its own features.
+//   lockstep::SplitLinear down(2048, 512, lockstep::SplitOptions{.rows = true});
+//   down(torch::relu(up(x)));   // Between the two, a rank has only its own features.
 #pragma once
 
 #include <torch/nn/modules/embedding.h>
@@ -20,6 +20,9 @@ struct SplitOptions {
   bool rows = false;
   /// If the features belong to so many heads, each rank gets an equal number of whole ones.
   int64_t heads = 0;
+  /// Sequence parallelism: where all ranks would have the whole, as the input of columns or the
+  /// output of rows, each has only its `own_tokens`.
+  bool tokens = false;
 };
 
 class SplitLinearImpl : public torch::nn::LinearImpl, public internal::SplitLayer {
@@ -57,15 +60,19 @@ TORCH_MODULE(SplitEmbedding);
 
 /// The mean cross entropy of `logits` that come from a SplitLinear's columns, without gathering
 /// them. They have one more dimension than `targets`, at the end. If all targets are ignored it is
-/// 0.
+/// 0. It keeps nothing as large as the logits in float32, so it saves memory on one GPU too.
 at::Tensor split_cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
                                int64_t ignore_index = -100);
 
 /// All features of the output of a SplitLinear's columns, on every rank.
 at::Tensor join_columns(const at::Tensor& features);
 
-/// For a whole tensor that is used between columns and rows, such as the weight of a norm on each
-/// head. It returns the same values, and adds up the ranks' gradients.
+/// This rank's equal share of the first dimension of a tensor that all have. Throws
+/// MisconfigurationError if the ranks do not divide it.
+at::Tensor own_tokens(const at::Tensor& whole);
+
+/// For a whole tensor that is used on a rank's own features or tokens, such as the weight of a norm
+/// on each head. It returns the same values, and adds up the ranks' gradients.
 at::Tensor used_by_all_columns(const at::Tensor& whole);
 
 }  // namespace lockstep

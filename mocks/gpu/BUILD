@@ -23,6 +23,10 @@ lockstep_library(
 
 lockstep_test(
     name = "virtual_gpus_test",
+    srcs = [
+        "caching_allocator_test.cc",
+        "virtual_gpus_test.cc",
+    ],
     deps = [
         ":gpu",
         "//framework:errors",

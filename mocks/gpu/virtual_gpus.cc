@@ -68,9 +68,9 @@ GpuNode::GpuNode(GpuNodeOptions options) {
         "This program links LibTorch's CUDA library, so it cannot have virtual GPUs as well. "
         "Link it without torch_cuda.");
   }
-  node_ = std::make_shared<gpu_internal::Node>(std::move(options.host_name), options.gpus,
-                                               options.memory_bytes,
-                                               options.backing == GpuBacking::kSharedWithForks);
+  node_ = std::make_shared<gpu_internal::Node>(
+      std::move(options.host_name), options.gpus, options.memory_bytes,
+      options.backing == GpuBacking::kSharedWithForks, options.allocator);
 }
 
 GpuProcess::GpuProcess(std::shared_ptr<GpuNode> node, GpuProcessOptions options) {
@@ -108,7 +108,9 @@ GpuUsage GpuProcess::usage(int index) const {
   return {.allocated_bytes = context.allocated_bytes(),
           .peak_bytes = context.peak_bytes(),
           .free_bytes = context.free_bytes(),
-          .total_bytes = process_->node().memory_bytes()};
+          .total_bytes = process_->node().memory_bytes(),
+          .reserved_bytes = context.reserved_bytes(),
+          .peak_reserved_bytes = context.peak_reserved_bytes()};
 }
 
 int64_t GpuProcess::peak_bytes() const {

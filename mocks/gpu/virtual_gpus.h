@@ -16,6 +16,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "lockstep/job_files/launch.h"
+
 namespace lockstep::test {
 
 class GpuProcess;
@@ -38,6 +40,7 @@ struct GpuNodeOptions {
   int gpus = 0;                              ///< At most 64.
   int64_t memory_bytes = int64_t{80} << 30;  ///< Of each GPU.
   GpuBacking backing = GpuBacking::kVirtual;
+  GpuAllocator allocator;
 };
 
 /// The physical GPUs of one machine. Its processes compete for their memory.
@@ -68,6 +71,8 @@ struct GpuUsage {
   int64_t peak_bytes = 0;
   int64_t free_bytes = 0;  ///< On the GPU, after what all processes hold.
   int64_t total_bytes = 0;
+  int64_t reserved_bytes = 0;  ///< What is allocated, and what a caching allocator keeps.
+  int64_t peak_reserved_bytes = 0;
 };
 
 /// One process's view of its node's GPUs. Any thread may call these, and only `touch` touches a

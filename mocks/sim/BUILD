@@ -11,7 +11,10 @@ lockstep_library(
         "internal/thread_stopper.h",
     ],
     torch = False,
-    visibility = ["//tools/benchmarks:__pkg__"],
+    visibility = [
+        "//mocks/internal/dry:__pkg__",
+        "//tools/benchmarks:__pkg__",
+    ],
     deps = [
         "//framework:digest",
         "//framework:errors",

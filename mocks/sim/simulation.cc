@@ -19,7 +19,8 @@ Report run(World& world, std::chrono::milliseconds watchdog, GpuBacking backing,
         std::make_shared<GpuNode>(GpuNodeOptions{.host_name = node.name,
                                                  .gpus = node.gpus,
                                                  .memory_bytes = world.cluster.gpu_memory_bytes,
-                                                 .backing = backing}));
+                                                 .backing = backing,
+                                                 .allocator = world.cluster.gpu_allocator}));
   }
   for (const ProcessSpec& spec : world.launch.processes) SimulatedProcess::start(world, spec);
 

@@ -86,6 +86,10 @@ void check_given(const Document& document, const std::string& path, const Json& 
 
 }  // namespace
 
+int64_t batch_size_of(const Document& document) {
+  return section(document.root, "data").value("batch_size", kUsualBatchSize);
+}
+
 int64_t sequence_of(const Document& document) {
   const Json& data = section(document.root, "data");
   if (data.contains("sequence")) return data["sequence"].get<int64_t>();
@@ -113,7 +117,8 @@ void check_data(const Document& document, const DataShape& shape) {
     const int64_t rows =
         stream ? data.value("batch_size", kUsualBatchSize) : split.value("samples", kUsualSamples);
     const int64_t teacher = shape.vocabulary > 0 ? 0 : shape.inputs * shape.outputs;
-    if (!given && std::max(rows * (shape.inputs + shape.outputs), teacher) > kMaxDataValues) {
+    if (!given && document.holds_values &&
+        std::max(rows * (shape.inputs + shape.outputs), teacher) > kMaxDataValues) {
       document.refuse(path, fmt::format("{} would hold more than {} values, with {} samples of {} "
                                         "inputs and {} outputs.",
                                         path, kMaxDataValues, rows, shape.inputs, shape.outputs));

@@ -14,6 +14,8 @@ inline constexpr int64_t kMaxDataValues = 100'000'000;
 
 inline constexpr int64_t kIgnoredTarget = -100;
 
+int64_t batch_size_of(const Document& document);
+
 /// The tokens in a transformer's sample: `data.sequence`, or else as many as the given rows have.
 int64_t sequence_of(const Document& document);
 

@@ -72,6 +72,7 @@ std::string describe(const Json& schema) {
                        fmt::join(schema["enum"].get<std::vector<std::string>>(), ", "));
   }
   if (schema.contains("format")) {
+    if (schema["format"] == "rate") return "a rate such as 400Gb/s or 50GB/s";
     return schema["format"] == "size" ? "a size such as 80GiB" : "a duration such as 30s or 10m";
   }
   const Json& type = schema["type"];
@@ -121,6 +122,7 @@ std::optional<Json> parse_scalar(const YAML::Node& node, const Json& schema) {
     const auto found = [](const auto& value) {
       return value ? std::optional(Json(*value)) : std::nullopt;
     };
+    if (schema["format"] == "rate") return found(parse_rate(text));
     return schema["format"] == "size" ? found(parse_bytes(text)) : found(parse_seconds(text));
   }
   if (schema.contains("enum")) {

@@ -23,6 +23,8 @@ struct Document {
   std::map<std::string, int> lines;
   /// Bad values in sections that are "x-checked-by-job".
   std::vector<std::string> errors_for_job;
+  /// Otherwise it is for an estimate, and its model and data may have any size.
+  bool holds_values = true;
 
   std::filesystem::path beside(const std::string& relative) const {
     return std::filesystem::path(file).parent_path() / relative;

@@ -7,12 +7,17 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "lockstep/mocks/process/internal/fork.h"
 #include "lockstep/testing/scratch_folder.h"
 
 namespace lockstep::test::internal {
+
+inline int usable_cores() {
+  return std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
+}
 
 struct Reply {
   std::string text;  ///< If the worker died, how.

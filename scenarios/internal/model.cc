@@ -14,6 +14,7 @@
 #include "lockstep/scenarios/internal/fields.h"
 #include "lockstep/scenarios/internal/metrics.h"
 #include "lockstep/scenarios/internal/optimizers.h"
+#include "lockstep/scenarios/internal/options.h"
 #include "lockstep/scenarios/internal/transformer.h"
 
 namespace lockstep::test::internal {
@@ -46,12 +47,7 @@ void add_layer(Sequential& net, const Json& layer) {
   net.push_back(std::make_shared<FrozenLinear>(sizes));
 }
 
-Recompute recompute_of(const Json& model) {
-  const std::string word = model.value("recompute", "none");
-  return word == "full"        ? Recompute::kFull
-         : word == "selective" ? Recompute::kSelective
-                               : Recompute::kNone;
-}
+constexpr std::array kRecomputeWords{"none", "selective", "full"};
 
 /// What all of a scenario's own models do with their loss.
 class ScenarioModel : public Module {
@@ -185,8 +181,15 @@ ModelFacts check_transformer(const Document& document, const Json& model) {
     document.refuse("model.weights",
                     "a transformer's weights must be the path of a file or folder.");
   }
-  const TransformerShape shape = read_transformer(document);
+  TransformerShape shape = read_transformer(document);
   const int64_t length = sequence_of(document);
+  const auto divides_length = [&](bool restarted) {
+    const Json tensor =
+        section(section(setup_of(document, restarted)["trainer"], "strategy"), "tensor");
+    return !tensor.is_number() || tensor < 1 || length % tensor.get<int64_t>() == 0;
+  };
+  shape.splits_tokens =
+      model.value("sequence_parallel", true) && divides_length(false) && divides_length(true);
   return {{.inputs = length, .outputs = length, .vocabulary = shape.vocabulary},
           shape.parameters(),
           shape};
@@ -222,6 +225,13 @@ void check_weights(const Document& document, const Json& weights,
 
 }  // namespace
 
+Recompute recompute_of(const Json& model) {
+  const auto* word = std::ranges::find(kRecomputeWords, model.value("recompute", "none"));
+  return static_cast<Recompute>(word - kRecomputeWords.begin());
+}
+
+const char* word_for(Recompute how) { return kRecomputeWords.at(static_cast<size_t>(how)); }
+
 ModelFacts check_model(const Document& document) {
   const Json& model = section(document.root, "model");
   if (model.contains("transformer")) return check_transformer(document, model);
@@ -246,7 +256,7 @@ ModelFacts check_model(const Document& document) {
     const bool norm = layer.contains("batch_norm");
     facts.parameters += sizes[fmt::format("{}.weight", i)] = norm ? out : in * out;
     facts.parameters += sizes[fmt::format("{}.bias", i)] = out;
-    if (facts.parameters > kMaxParameters) {
+    if (facts.parameters > kMaxParameters && document.holds_values) {
       document.refuse(path, fmt::format("the model has more than {} parameters.", kMaxParameters));
     }
     if (!norm) continue;

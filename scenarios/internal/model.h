@@ -1,6 +1,7 @@
 // The module that a scenario's `model` section describes.
 #pragma once
 
+#include "lockstep/framework/layers/recompute.h"
 #include "lockstep/framework/trainer/trainer.h"
 #include "lockstep/scenarios/internal/transformer_shape.h"
 #include "lockstep/scenarios/registry.h"
@@ -19,6 +20,10 @@ struct ModelFacts {
   int64_t parameters = 0;  ///< 0 for a registered module.
   std::optional<TransformerShape> transformer;
 };
+
+/// Of the `model` section.
+Recompute recompute_of(const Json& model);
+const char* word_for(Recompute how);
 
 /// Throws ScenarioError if the layers, the weights or the metrics do not fit together.
 ModelFacts check_model(const Document& document);

@@ -10,6 +10,7 @@
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/scenarios/internal/fields.h"
+#include "lockstep/scenarios/internal/gpu_table.h"
 
 namespace lockstep::test::internal {
 namespace {
@@ -60,27 +61,6 @@ Devices devices_of(const Json& trainer, const char* key) {
   if (value.is_array()) return value.get<std::vector<int>>();
   if (value.is_string()) return value.get<std::string>();
   return value.get<int64_t>();
-}
-
-StrategyOptions strategy_of(const Json& from) {
-  if (from.is_string()) return {.name = from.get<std::string>()};
-  StrategyOptions options;
-  take(from, "name", options.name);
-  take(from, "backend", options.backend);
-  if (from.contains("timeout")) {
-    options.timeout = std::chrono::milliseconds(std::llround(from["timeout"].get<double>() * 1000));
-  }
-  take(from, "find_unused_parameters", options.find_unused_parameters);
-  take(from, "join_uneven_inputs", options.join_uneven_inputs);
-  take(from, "bucket_cap_mb", options.bucket_cap_mb);
-  take(from, "stage", options.stage);
-  take(from, "balance", options.balance);
-  take(from, "microbatches", options.microbatches);
-  take(from, "replicate", options.replicate);
-  take(from, "shard", options.shard);
-  take(from, "tensor", options.tensor);
-  take(from, "pipeline", options.pipeline);
-  return options;
 }
 
 void take_count(const Json& from, const char* key, BatchCount& field) {
@@ -151,6 +131,27 @@ void check_attempt(const Document& document, bool restarted) {
 
 }  // namespace
 
+StrategyOptions strategy_of(const Json& from) {
+  if (from.is_string()) return {.name = from.get<std::string>()};
+  StrategyOptions options;
+  take(from, "name", options.name);
+  take(from, "backend", options.backend);
+  if (from.contains("timeout")) {
+    options.timeout = std::chrono::milliseconds(std::llround(from["timeout"].get<double>() * 1000));
+  }
+  take(from, "find_unused_parameters", options.find_unused_parameters);
+  take(from, "join_uneven_inputs", options.join_uneven_inputs);
+  take(from, "bucket_cap_mb", options.bucket_cap_mb);
+  take(from, "stage", options.stage);
+  take(from, "balance", options.balance);
+  take(from, "microbatches", options.microbatches);
+  take(from, "replicate", options.replicate);
+  take(from, "shard", options.shard);
+  take(from, "tensor", options.tensor);
+  take(from, "pipeline", options.pipeline);
+  return options;
+}
+
 Json setup_of(const Document& document, bool restarted) {
   const Json& changes = section(section(document.root, "launcher"), "after_restart");
   Json setup;
@@ -173,7 +174,9 @@ void apply_setup(const Json& setup, const Document& document, RunOptions& option
   const Json gpus = cluster.value("gpus_per_node", Json(0));
   options.gpus_per_node =
       gpus.is_array() ? gpus.get<std::vector<int>>() : std::vector{gpus.get<int>()};
-  take(cluster, "gpu_memory", options.gpu_memory);
+  const GpuModel gpu = gpu_of(cluster);
+  options.gpu_memory = gpu.memory_bytes;
+  options.gpu_allocator = {cluster.value("allocator", "") == "caching", gpu.workspace_bytes};
   take(cluster, "env", options.env);
   take(cluster, "ports_in_use", options.ports_in_use);
   take(cluster, "interactive", options.interactive);

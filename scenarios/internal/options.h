@@ -16,6 +16,9 @@ void apply_setup(const Json& setup, const Document& document, RunOptions& option
 /// Throws ScenarioError for a cluster that cannot exist, or a script or manifest that does not.
 void check_setup(const Document& document);
 
+/// Of `trainer.strategy`.
+StrategyOptions strategy_of(const Json& from);
+
 /// Throws MisconfigurationError for a bad value.
 TrainerOptions trainer_options(const Json& setup);
 

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/scenarios/internal/gpu_table.h"
+
 namespace lockstep::test::internal {
 namespace {
 
@@ -58,11 +60,31 @@ Json section(const std::vector<Key>& keys, const std::string& selector = {}) {
   return type;
 }
 
+Json gpu() {
+  Names names;
+  for (const GpuModel& each : gpu_table()) names.push_back(each.name);
+  const Json rate = with(with(number(), "minimum", 0.001), "maximum", 1e9);
+  const Json own = section({
+      {"like", keyword(names), "The GPU whose figures and constants fill in the rest."},
+      {"name", text(), ""},
+      {"memory", quantity("size"), ""},
+      {"tflops", rate, "Dense, in 16 bits."},
+      {"float32_tflops", rate, "Without tensor cores."},
+      {"memory_rate", quantity("rate"), "Such as 3350GB/s."},
+      {"link_rate", quantity("rate"), "To the node's other GPUs, in each direction."},
+  });
+  return either({keyword(names), with(own, "required", Names{"like"})});
+}
+
 Json cluster() {
   return section({
       {"nodes", either({integer(1, kMaxRanks), text()}), "A count, or a Slurm host list."},
       {"gpus_per_node", either({integer(0, 64), list(integer(0, 64))}), "For all nodes, or each."},
       {"gpu_memory", quantity("size"), "Of each GPU, such as 80GiB."},
+      {"gpu", gpu(), "Sets gpu_memory, and an estimate's speeds."},
+      {"network", quantity("rate"), "For an estimate: of each node, such as 3200Gb/s."},
+      {"allocator", keyword({"exact", "caching"}),
+       "Whether GPU memory is counted as PyTorch does."},
       {"env", variables(), "Variables that every process inherits."},
       {"ports_in_use", list(integer(1, 65535)), "Ports that another job holds on every node."},
       {"interactive", boolean(), "The program runs in a notebook or REPL."},
@@ -252,6 +274,9 @@ Json model() {
       {"layers", with(with(layers, "minItems", 1), "maxItems", 4096), ""},
       {"transformer", either({transformer(), text()}), "A Llama's sizes, or its config.json."},
       {"recompute", keyword({"none", "selective", "full"}), "For each block or layer."},
+      {"sequence_parallel", boolean(),
+       "Tensor ranks divide the tokens too, if they can. On by default."},
+      {"fused", boolean(), "For an estimate: element-wise operators are fused, as if compiled."},
       {"registered", text(), "The name of a module that this program has registered."},
       {"loss", keyword({"mse", "cross_entropy"}), ""},
       {"optimizer", optimizer, ""},

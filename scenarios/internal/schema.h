@@ -14,7 +14,8 @@ using Json = nlohmann::ordered_json;
 inline constexpr int kScenarioVersion = 1;
 
 /// Beside the standard keywords it uses:
-///   "format": "size" or "duration"   text that the reader turns into bytes or seconds
+///   "format"                         "size", "duration" or "rate": text that the reader turns into
+///                                    bytes, seconds or bytes a second
 ///   "x-unquoted"                     a number that is not one if it is in quotes
 ///   "x-checked-by-job"               a bad value is the job's error and not the file's
 ///   "x-only-with"                    {key, values}: the key that this one depends on

@@ -17,17 +17,21 @@ at::ScalarType at_least_float(const Tensor& x) {
 
 struct RmsNorm : nn::Module {
   explicit RmsNorm(const TransformerShape& shape)
-      : weight(register_parameter("weight", torch::ones({shape.width}))), eps(shape.norm_eps) {}
+      : weight(register_parameter("weight", torch::ones({shape.width}))),
+        eps(shape.norm_eps),
+        on_own_tokens(shape.splits_tokens) {}
 
   Tensor forward(const Tensor& x) const {
-    const Tensor wide = x.to(at_least_float(x));
-    return weight * (wide * at::rsqrt(wide.square().mean(-1, true) + eps)).to(x.scalar_type());
+    const Tensor scale = on_own_tokens ? used_by_all_columns(weight) : weight;
+    return at::rms_norm(x, weight.sizes(), scale.to(x.scalar_type()), eps);
   }
 
   Tensor weight;
   double eps;
+  bool on_own_tokens;
 };
 
+/// For [batch, position, head, feature].
 struct Rotation {
   Tensor cos;
   Tensor sin;
@@ -39,7 +43,9 @@ struct Rotation {
   }
 };
 
-SplitLinear linear(int64_t in, int64_t out, bool bias, SplitOptions split = {}) {
+SplitLinear linear(const TransformerShape& shape, int64_t in, int64_t out, bool bias,
+                   SplitOptions split = {}) {
+  split.tokens = shape.splits_tokens;
   return SplitLinear(nn::LinearOptions(in, out).bias(bias), split);
 }
 
@@ -48,16 +54,16 @@ struct Attention : nn::Module {
 
   Tensor forward(const Tensor& x, const Rotation& rotation) {
     const auto heads = [&](const Tensor& all) {
-      return all.unflatten(-1, {-1, shape.head_width}).transpose(1, 2);
+      return all.view({-1, rotation.cos.size(0), all.size(1) / shape.head_width, shape.head_width});
     };
-    const Tensor q = rotation.of(heads(q_proj(x)));
-    const Tensor k = rotation.of(heads(k_proj(x)));
-    const Tensor v = heads(v_proj(x));
+    const Tensor q = rotation.of(heads(q_proj(x))).transpose(1, 2);
+    const Tensor k = rotation.of(heads(k_proj(x))).transpose(1, 2);
+    const Tensor v = heads(v_proj(x)).transpose(1, 2);
     const double dropout = is_training() ? shape.attention_dropout : 0;
     const Tensor mixed = shape.plain_attention ? plainly(q, k, v, dropout)
                                                : at::scaled_dot_product_attention(
                                                      q, k, v, {}, dropout, true, {}, true);
-    return o_proj(mixed.transpose(1, 2).flatten(2));
+    return o_proj(mixed.transpose(1, 2).flatten(2).flatten(0, 1));
   }
 
   Tensor plainly(const Tensor& q, const Tensor& k, const Tensor& v, double dropout) const {
@@ -71,8 +77,8 @@ struct Attention : nn::Module {
   }
 
   SplitLinear columns(const char* name, int64_t heads) {
-    return register_module(name, linear(shape.width, heads * shape.head_width, shape.attention_bias,
-                                        {.heads = heads}));
+    return register_module(name, linear(shape, shape.width, heads * shape.head_width,
+                                        shape.attention_bias, {.heads = heads}));
   }
 
   TransformerShape shape;
@@ -80,17 +86,17 @@ struct Attention : nn::Module {
   SplitLinear k_proj = columns("k_proj", shape.kv_heads);
   SplitLinear v_proj = columns("v_proj", shape.kv_heads);
   SplitLinear o_proj =
-      register_module("o_proj", linear(shape.heads* shape.head_width, shape.width,
+      register_module("o_proj", linear(shape, shape.heads* shape.head_width, shape.width,
                                        shape.attention_bias, {.rows = true, .heads = shape.heads}));
 };
 
 struct FeedForward : nn::Module {
   explicit FeedForward(const TransformerShape& shape) {
-    const auto wide = [&] { return linear(shape.width, shape.ffn_width, shape.ffn_bias); };
+    const auto wide = [&] { return linear(shape, shape.width, shape.ffn_width, shape.ffn_bias); };
     if (shape.gated) gate = register_module("gate_proj", wide());
     up = register_module("up_proj", wide());
-    down = register_module("down_proj",
-                           linear(shape.ffn_width, shape.width, shape.ffn_bias, {.rows = true}));
+    down = register_module(
+        "down_proj", linear(shape, shape.ffn_width, shape.width, shape.ffn_bias, {.rows = true}));
   }
 
   Tensor forward(const Tensor& x) {
@@ -125,7 +131,8 @@ struct Block : nn::Module {
 
 struct Decoder : nn::Module {
   Decoder(const TransformerShape& shape, Recompute how)
-      : frequencies(at::tensor(rotary_frequencies(shape), at::kDouble)),
+      : splits_tokens(shape.splits_tokens),
+        frequencies(at::tensor(rotary_frequencies(shape), at::kDouble)),
         embedding(register_module(
             "embed_tokens", Unit<SplitEmbedding>(nn::EmbeddingOptions(shape.vocabulary, shape.width)
                                                      .padding_idx(shape.padding_token)))) {
@@ -136,15 +143,17 @@ struct Decoder : nn::Module {
   }
 
   Tensor forward(const Tensor& ids) {
-    Tensor x = embedding(ids);
+    Tensor x = embedding(ids.flatten());  // A row for each token.
+    if (splits_tokens) x = own_tokens(x);
     const auto options = at::dtype(at_least_float(x)).device(ids.device());
     const Tensor each = frequencies.to(options, /*non_blocking=*/true);
-    const Tensor angles = at::arange(ids.size(1), options).unsqueeze(1) * at::cat({each, each});
+    const Tensor angles = at::arange(ids.size(1), options).view({-1, 1, 1}) * at::cat({each, each});
     const Rotation rotation{angles.cos(), angles.sin()};
     for (Unit<Block>& block : blocks) x = block(x, rotation);
     return norm(x);
   }
 
+  bool splits_tokens;
   Tensor frequencies;  ///< No buffer, since Hugging Face's weights have none.
   Unit<SplitEmbedding> embedding;
   std::vector<Unit<Block>> blocks;
@@ -158,7 +167,8 @@ std::function<Tensor(const Tensor&)> add_transformer(nn::Module& owner,
                                                      Recompute recompute) {
   const auto decoder = owner.register_module("model", std::make_shared<Decoder>(shape, recompute));
   Unit<SplitLinear> head = owner.register_module(
-      "lm_head", Unit<SplitLinear>(nn::LinearOptions(shape.width, shape.vocabulary).bias(false)));
+      "lm_head", Unit<SplitLinear>(nn::LinearOptions(shape.width, shape.vocabulary).bias(false),
+                                   SplitOptions{.tokens = shape.splits_tokens}));
   if (shape.tied_embeddings) head->tie_to(decoder->embedding->weight);
   for (const auto& parameter : owner.named_parameters()) {
     if (parameter->dim() == 2) nn::init::normal_(*parameter, 0, shape.initial_deviation);

@@ -20,6 +20,7 @@ struct TransformerShape {
   bool gated = true;
   bool tied_embeddings = false;
   bool plain_attention = false;
+  bool splits_tokens = false;  ///< Among the tensor ranks, outside attention and the feed-forward.
   bool attention_bias = false;
   bool ffn_bias = false;
   double attention_dropout = 0;

@@ -41,6 +41,23 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
   return std::llround(*bytes);
 }
 
+std::optional<double> parse_rate(std::string_view text) {
+  static const Units prefixes{{"", 1}, {"k", 1e3}, {"m", 1e6}, {"g", 1e9}, {"t", 1e12}};
+  text = trim(text);
+  const auto drop = [&](std::string_view end) {
+    const bool has = text.ends_with(end);
+    if (has) text.remove_suffix(end.size());
+    return has;
+  };
+  const bool per_second = drop("/s") || drop("ps");
+  const bool in_bits = drop("bit") || drop("b");
+  const bool has_unit = in_bits || drop("B");
+  if (per_second != has_unit) return std::nullopt;
+  const std::optional<double> amount = take_quantity(text, has_unit ? prefixes : Units{{"", 1}});
+  const double bytes = amount.value_or(0) / (in_bits ? 8 : 1);
+  return text.empty() && bytes >= 1e6 && bytes < 1e18 ? std::optional(bytes) : std::nullopt;
+}
+
 std::optional<double> parse_seconds(std::string_view text) {
   static const Units units{{"ms", 1e-3}, {"s", 1},    {"sec", 1},  {"m", 60},
                            {"min", 60},  {"h", 3600}, {"d", 86400}};

@@ -59,6 +59,12 @@ void KeptResults::forget(const at::Tensor& tensor) {
   }
 }
 
+void KeptResults::forget_all(const c10::IValue& value) {
+  if (value.isTensor()) forget(value.toTensor());
+  if (!value.isList()) return;
+  for (const c10::IValue& each : value.toListRef()) forget_all(each);
+}
+
 // Versions would not do: the result of matmul is a view that has a version of its own.
 void KeptResults::copy_before_writing(const c10::IValue& written) {
   if (written.isList()) {
@@ -86,15 +92,17 @@ void KeptResults::on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet
   if (!is_costly(schema, arguments)) {
     for (size_t i = 0; i < arguments.size() && !self->replaying_; ++i) {
       const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-      // The schemas of collectives do not say what they write.
-      if ((alias != nullptr && alias->isWrite()) || schema.name().starts_with("c10d::"))
-        self->copy_before_writing(arguments[i]);
+      if (alias != nullptr && alias->isWrite()) self->copy_before_writing(arguments[i]);
+      // A collective may write to it, and a rank's part of a sum is as large as the whole.
+      if (schema.name().starts_with("c10d::")) self->forget_all(arguments[i]);
     }
     return run();
   }
   if (!self->replaying_) {
     run();
     Entry& entry = self->entries_.emplace_back(Entry{op});
+    // As in torchtitan. With all of them, little more than the norms would be saved.
+    if (!schema.name().starts_with("aten::_scaled") && self->products_++ % 2 == 1) return;
     for (const c10::IValue& each : torch::jit::last(*stack, schema.returns().size())) {
       const bool has_graph = each.isTensor() && each.toTensor().defined();
       entry.results.push_back(has_graph ? each.toTensor().variable_data() : each);

@@ -26,9 +26,11 @@ class KeptResults {
   static void on_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           torch::jit::Stack* stack);
   void intercept(c10::function_ref<void()> run);
+  void forget_all(const c10::IValue& value);
   void copy_before_writing(const c10::IValue& written);
 
   std::deque<Entry> entries_;
+  int64_t products_ = 0;
   bool replaying_ = false;
 };
 

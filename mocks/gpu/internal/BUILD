@@ -5,6 +5,8 @@ package(default_visibility = ["//mocks/gpu:__pkg__"])
 lockstep_library(
     name = "state",
     srcs = [
+        "block_cache.cc",
+        "charges.cc",
         "futures.cc",
         "generator.cc",
         "host_watch.cc",
@@ -15,6 +17,8 @@ lockstep_library(
         "region.cc",
     ],
     hdrs = [
+        "block_cache.h",
+        "dry_run.h",
         "futures.h",
         "generator.h",
         "host_watch.h",
@@ -24,10 +28,12 @@ lockstep_library(
         "process.h",
         "races.h",
         "region.h",
+        "replace_tensors.h",
     ],
     visibility = ["//mocks:__subpackages__"],
     deps = [
         "//framework:operator_inputs",
+        "//job_files:launch",
         "//mocks/gpu:visible_devices",
         "//mocks/internal:shared_array",
     ],
@@ -58,7 +64,11 @@ lockstep_library(
 lockstep_library(
     name = "fixture",
     testonly = True,
-    hdrs = ["fixture.h"],
+    hdrs = [
+        "fixture.h",
+        "made_up_calls.h",
+    ],
+    visibility = ["//mocks:__subpackages__"],
     deps = [
         "//mocks/gpu",
         "//third_party:gtest",

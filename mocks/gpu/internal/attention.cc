@@ -358,11 +358,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> efficient_backward(
 void register_attention(torch::Library& aten) {
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(&attention::choose);
   aten.impl("_fused_sdp_choice", TORCH_FN(attention::choose));
-  aten.impl("_scaled_dot_product_flash_attention", TORCH_FN(attention::flash));
-  aten.impl("_scaled_dot_product_flash_attention_backward", TORCH_FN(attention::flash_backward));
-  aten.impl("_scaled_dot_product_efficient_attention", TORCH_FN(attention::efficient));
-  aten.impl("_scaled_dot_product_efficient_attention_backward",
-            TORCH_FN(attention::efficient_backward));
+  register_function(aten, "_scaled_dot_product_flash_attention", TORCH_FN(attention::flash));
+  register_function(aten, "_scaled_dot_product_flash_attention_backward",
+                    TORCH_FN(attention::flash_backward));
+  register_function(aten, "_scaled_dot_product_efficient_attention",
+                    TORCH_FN(attention::efficient));
+  register_function(aten, "_scaled_dot_product_efficient_attention_backward",
+                    TORCH_FN(attention::efficient_backward));
 }
 
 }  // namespace lockstep::test::gpu_internal

@@ -108,11 +108,11 @@ Tensor input_gradient_from_sums(const Tensor& output_gradient, const Tensor& inp
 }  // namespace
 
 void register_batch_norm_steps(torch::Library& aten) {
-  aten.impl("batch_norm_stats", TORCH_FN(local_statistics));
-  aten.impl("batch_norm_gather_stats_with_counts", TORCH_FN(joint_statistics));
-  aten.impl("batch_norm_elemt", TORCH_FN(normalize_channels));
-  aten.impl("batch_norm_backward_reduce", TORCH_FN(local_gradient_sums));
-  aten.impl("batch_norm_backward_elemt", TORCH_FN(input_gradient_from_sums));
+  register_function(aten, "batch_norm_stats", TORCH_FN(local_statistics));
+  register_function(aten, "batch_norm_gather_stats_with_counts", TORCH_FN(joint_statistics));
+  register_function(aten, "batch_norm_elemt", TORCH_FN(normalize_channels));
+  register_function(aten, "batch_norm_backward_reduce", TORCH_FN(local_gradient_sums));
+  register_function(aten, "batch_norm_backward_elemt", TORCH_FN(input_gradient_from_sums));
 }
 
 }  // namespace lockstep::test::gpu_internal

@@ -50,6 +50,10 @@ void order_with_host(const at::Tensor& gpu, const at::Tensor& host, bool upward,
 
 at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) {
   if (self.is_same(source)) return self;
+  if (DryRun* dry = current_dry_run()) {
+    dry->copy(self, source, non_blocking);
+    return self;
+  }
   if (self.is_cuda() && source.is_cuda()) {
     order_between_gpus(self, source);
   } else if (self.numel() > 0 && (self.is_cpu() || source.is_cpu())) {

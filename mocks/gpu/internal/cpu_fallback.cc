@@ -22,6 +22,7 @@
 #include "lockstep/mocks/gpu/internal/generator.h"
 #include "lockstep/mocks/gpu/internal/process.h"
 #include "lockstep/mocks/gpu/internal/registration.h"
+#include "lockstep/mocks/gpu/internal/replace_tensors.h"
 
 namespace lockstep::test::gpu_internal {
 namespace {
@@ -33,30 +34,13 @@ bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
                              [&](const c10::TypePtr& inner) { return holds(inner, kind); });
 }
 
-/// Replaces each tensor in `value`, at any depth. Lists are rebuilt, since the caller shares them.
-template <typename Function>
-void replace_tensors(c10::IValue& value, const Function& replace) {
-  if (value.isTensor()) {
-    at::Tensor& tensor = value.toTensor();
-    tensor = replace(std::move(tensor));
-  } else if (value.isList()) {
-    const c10::impl::GenericList list = std::move(value).toList();
-    c10::impl::GenericList replaced(list.elementType());
-    replaced.reserve(list.size());
-    for (size_t i = 0; i < list.size(); ++i) {
-      c10::IValue element = list.use_count() == 1 ? list.extract(i) : list.get(i);
-      replace_tensors(element, replace);
-      replaced.push_back(std::move(element));
-    }
-    value = replaced;
-  }
-}
-
 /// All that an operator's schema says about running it, worked out once.
 class Plan {
  public:
   Plan(const c10::OperatorHandle& op, c10::DispatchKey cpu_key)
-      : cpu_key_(cpu_key), synchronizes_(synchronization_rule(op)) {
+      : cpu_key_(cpu_key),
+        synchronizes_(synchronization_rule(op)),
+        uses_blas_(uses_blas(op.schema())) {
     const c10::FunctionSchema& schema = op.schema();
     TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(cpu_key), schema.operator_name(),
                                 " cannot run on a virtual GPU, because it has no CPU kernel.");
@@ -82,6 +66,7 @@ class Plan {
   }
 
   void run(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
+    if (DryRun* dry = current_dry_run()) return dry->run(op, stack);
     const c10::FunctionSchema& schema = op.schema();
     const size_t start = stack.size() - schema.arguments().size();
     const std::span<c10::IValue> arguments = std::span(stack).subspan(start);
@@ -101,6 +86,7 @@ class Plan {
     for (c10::IValue& result : std::span(stack).subspan(start)) {
       replace_tensors(result, [&](at::Tensor tensor) { return call.adopt(std::move(tensor)); });
     }
+    if (uses_blas_) context.use_blas();
   }
 
  private:
@@ -135,6 +121,7 @@ class Plan {
 
   c10::DispatchKey cpu_key_;
   SynchronizationRule synchronizes_;
+  bool uses_blas_;
   std::vector<TensorArgument> tensors_;
   std::optional<size_t> device_;
   std::optional<size_t> generator_;
@@ -165,8 +152,23 @@ class PlannedKernel final : public c10::OperatorKernel {
 
 /// For the program's own operators, and for those that cannot run at all.
 void run_unplanned(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (DryRun* dry = current_dry_run()) return dry->run(op, *stack);
   Plan(op, c10::DispatchKey::CPU).run(op, *stack);
 }
+
+class WrittenKernel final : public c10::OperatorKernel {
+ public:
+  explicit WrittenKernel(c10::KernelFunction kernel) : kernel_(std::move(kernel)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    if (DryRun* dry = current_dry_run()) return dry->run(op, *stack);
+    kernel_.callBoxed(op, keys, stack);
+  }
+
+ private:
+  c10::KernelFunction kernel_;
+};
 
 /// These only build a sparse tensor, take it apart or copy it, which they do on any device.
 bool arranges_sparse_parts(std::string_view name) {
@@ -221,6 +223,11 @@ bool picks_kernel_by_device(const c10::OperatorName& name) {
 }
 
 }  // namespace
+
+void register_kernel(torch::Library& aten, const char* name, c10::KernelFunction kernel) {
+  aten.impl(name, torch::CppFunction::makeFromBoxedFunctor(
+                      std::make_unique<WrittenKernel>(std::move(kernel))));
+}
 
 void register_cpu_fallback(torch::Library& aten) {
   static auto* const sparse = new torch::Library(torch::Library::IMPL, "aten",

@@ -1,12 +1,14 @@
 // Operators, and forms of operators, that LibTorch calls only for CUDA tensors. No CPU kernel
 // covers them, so they are written out here.
 
+#include <cfloat>
 #include <optional>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
 #include <torch/library.h>
 
 #include "lockstep/mocks/gpu/internal/cpu_call.h"
@@ -129,6 +131,47 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& self, double probability,
   return {call.adopt(input * scale), call.adopt(std::move(mask))};
 }
 
+/// Its last dimensions as one, in at least float32.
+Tensor as_rows(const Tensor& tensor, at::IntArrayRef normalized) {
+  return tensor.flatten(-std::ssize(normalized)).to(at::toOpMathType(tensor.scalar_type()));
+}
+
+/// Also returns the factor of each row, which is all that the backward pass needs beside the input.
+std::tuple<Tensor, Tensor> fused_rms_norm(const Tensor& self, at::IntArrayRef normalized,
+                                          const OptionalTensor& weight, std::optional<double> eps) {
+  CpuCall call("aten::_fused_rms_norm");
+  const Tensor input = call.lend(self);
+  Tensor output = as_rows(input, normalized);
+  const double usual_eps = output.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
+  Tensor factors =
+      output.square().mean(-1, /*keepdim=*/true).add_(eps.value_or(usual_eps)).rsqrt_();
+  output = output * factors;
+  if (const Tensor scale = call.lend_optional(weight); scale.defined()) output *= scale.flatten();
+  std::vector<int64_t> sizes = input.sizes().vec();
+  std::fill_n(sizes.rbegin(), normalized.size(), 1);
+  output = output.reshape(input.sizes()).to(input.scalar_type());
+  return {call.adopt(std::move(output)), call.adopt(factors.view(sizes))};
+}
+
+std::tuple<Tensor, Tensor> fused_rms_norm_backward(const Tensor& output_gradient,
+                                                   const Tensor& self, at::IntArrayRef normalized,
+                                                   const Tensor& rstd, const OptionalTensor& weight,
+                                                   std::array<bool, 2> wanted) {
+  CpuCall call("aten::_fused_rms_norm_backward");
+  const Tensor factors = as_rows(call.lend(rstd), normalized);
+  const Tensor unit = as_rows(call.lend(self), normalized) * factors;
+  const Tensor given = as_rows(call.lend(output_gradient), normalized);
+  const Tensor scale = call.lend_optional(weight);
+  const Tensor d_unit = scale.defined() ? given * scale.flatten() : given;
+  const auto like = [&](const Tensor& model, const Tensor& values) {
+    return call.adopt(at::empty(model.sizes(), model.dtype()).copy_(values.reshape(model.sizes())));
+  };
+  return {
+      wanted[0] ? like(self, (d_unit - unit * (d_unit * unit).mean(-1, true)) * factors) : Tensor(),
+      wanted[1] && scale.defined() ? like(scale, (given * unit).reshape({-1, scale.numel()}).sum(0))
+                                   : Tensor()};
+}
+
 // CUDA's softmax kernels can read float16 and write float32, which autocast relies on.
 
 template <typename Operator>
@@ -157,16 +200,19 @@ void decline_cudnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }  // namespace
 
 void register_cuda_only_kernels(torch::Library& aten) {
-  aten.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
-  aten.impl("_thnn_fused_lstm_cell_backward_impl", TORCH_FN(lstm_cell_backward));
-  aten.impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
-  aten.impl("_thnn_fused_gru_cell_backward", TORCH_FN(gru_cell_backward));
-  aten.impl("native_dropout", TORCH_FN(dropout));
-  aten.impl("_softmax", TORCH_FN(softmax<at::_ops::_softmax>));
-  aten.impl("_log_softmax", TORCH_FN(softmax<at::_ops::_log_softmax>));
-  aten.impl("_softmax_backward_data", TORCH_FN(softmax_backward<at::_ops::_softmax_backward_data>));
-  aten.impl("_log_softmax_backward_data",
-            TORCH_FN(softmax_backward<at::_ops::_log_softmax_backward_data>));
+  register_function(aten, "_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
+  register_function(aten, "_thnn_fused_lstm_cell_backward_impl", TORCH_FN(lstm_cell_backward));
+  register_function(aten, "_thnn_fused_gru_cell", TORCH_FN(gru_cell));
+  register_function(aten, "_thnn_fused_gru_cell_backward", TORCH_FN(gru_cell_backward));
+  register_function(aten, "_fused_rms_norm", TORCH_FN(fused_rms_norm));
+  register_function(aten, "_fused_rms_norm_backward", TORCH_FN(fused_rms_norm_backward));
+  register_function(aten, "native_dropout", TORCH_FN(dropout));
+  register_function(aten, "_softmax", TORCH_FN(softmax<at::_ops::_softmax>));
+  register_function(aten, "_log_softmax", TORCH_FN(softmax<at::_ops::_log_softmax>));
+  register_function(aten, "_softmax_backward_data",
+                    TORCH_FN(softmax_backward<at::_ops::_softmax_backward_data>));
+  register_function(aten, "_log_softmax_backward_data",
+                    TORCH_FN(softmax_backward<at::_ops::_log_softmax_backward_data>));
   for (const char* name : {"_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor",
                            "_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor"}) {
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<&decline_cudnn>());

@@ -63,6 +63,11 @@ bool accepts_cpu_tensors(const c10::FunctionSchema& schema, const c10::Argument&
   return false;
 }
 
+bool uses_blas(const c10::FunctionSchema& schema) {
+  return is_one_of(schema, {"mm", "bmm", "addmm", "addbmm", "baddbmm", "addmv", "dot", "vdot",
+                            "_addmm_activation"});
+}
+
 SynchronizationRule synchronization_rule(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (is_one_of(schema, {"index"})) return indexes_with_mask;

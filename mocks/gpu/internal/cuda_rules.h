@@ -17,6 +17,9 @@ bool accepts_cpu_scalars(const c10::FunctionSchema& schema);
 /// Whether `argument` may hold CPU tensors of any shape, as the indices of `index` may.
 bool accepts_cpu_tensors(const c10::FunctionSchema& schema, const c10::Argument& argument);
 
+/// Whether it is a product of matrices or vectors, which cuBLAS computes.
+bool uses_blas(const c10::FunctionSchema& schema);
+
 /// Tells from its arguments whether a call makes the host wait for the GPU.
 using SynchronizationRule = bool (*)(std::span<const c10::IValue> arguments);
 

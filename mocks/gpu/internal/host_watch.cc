@@ -7,18 +7,12 @@
 
 #include "lockstep/framework/internal/operator_inputs.h"
 #include "lockstep/mocks/gpu/internal/process.h"
+#include "lockstep/mocks/gpu/internal/replace_tensors.h"
 
 namespace lockstep::test::gpu_internal {
 namespace {
 
 constinit thread_local int unwatched_depth = 0;
-
-template <typename Function>
-void for_each_tensor(const c10::IValue& value, const Function& function) {
-  if (value.isTensor()) function(value.toTensor());
-  if (!value.isList()) return;
-  for (const c10::IValue& element : value.toListRef()) for_each_tensor(element, function);
-}
 
 /// An operator that is made of others leaves it to them, which shows whether it is only a view.
 bool touches_memory(const c10::OperatorHandle& op) {

@@ -27,19 +27,20 @@ struct Allocation {
         bytes(charged_bytes),
         home(owner.current_stream()) {
     context.touch();
-    context.charge(bytes);
+    charge = context.charge(bytes, home);
     process->races().note_allocation(history, bytes, home);
   }
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation() {
-    context.refund(bytes);
+    context.refund(charge);
     process->races().note_free(history, bytes, home, recorded);
   }
 
   std::shared_ptr<Process> process;  ///< Keeps `context` alive.
   Context& context;
   int64_t bytes;
+  Charge charge;
   c10::Storage host;
   Stream& home;                   ///< On which it was allocated.
   std::vector<Stream*> recorded;  ///< By record_stream.
@@ -83,7 +84,9 @@ c10::DataPtr allocate_on_host(size_t bytes) {
 class DeviceAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
-    auto allocation = std::make_unique<Allocation>(visible_context(), static_cast<int64_t>(bytes));
+    Context& context = visible_context();
+    if (DryRun* dry = context.process().dry_run()) return dry->allocate(context, bytes);
+    auto allocation = std::make_unique<Allocation>(context, static_cast<int64_t>(bytes));
     allocation->host = c10::Storage(c10::Storage::use_byte_size_t(), bytes, allocate_on_host(bytes),
                                     c10::GetCPUAllocator(), /*resizable=*/false);
     return data_ptr_of(allocation.release());
@@ -100,6 +103,8 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[kAll] = stats.reserved_bytes[kAll] = bytes;
+    if (context.process().node().allocator().caching)
+      stats.reserved_bytes[kAll] = {context.reserved_bytes(), context.peak_reserved_bytes()};
     stats.active_bytes[kAll] = stats.requested_bytes[kAll] = bytes;
     return stats;
   }
@@ -117,9 +122,13 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     record_stream(data, stream);
   }
 
-  // Memory is freed at once, so there is no cache to empty.
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    const Process* process = current_process();
+    if (process == nullptr) return;
+    for (const auto& context : process->known_contexts()) context->empty_cache();
+  }
+
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t /*pool*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
 };
 
@@ -259,7 +268,7 @@ void charge_growth(const c10::Storage& gpu) {
   if (allocation == nullptr) return;
   const auto bytes = static_cast<int64_t>(allocation->host.nbytes());
   if (bytes <= allocation->bytes) return;
-  allocation->context.charge(bytes - allocation->bytes);
+  allocation->context.grow(allocation->charge, bytes, allocation->home);
   allocation->bytes = bytes;
   gpu.set_nbytes(static_cast<size_t>(bytes));
 }

@@ -89,6 +89,7 @@ Mark Order::mark_all() {
 }
 
 void Order::wait(Stream& stream, const Mark& mark) {
+  if (watch_ != nullptr) watch_->on_wait(stream, mark);
   const auto guard = lock();
   stream.after.add(mark);
   if (stream.is_backends) return;
@@ -128,6 +129,7 @@ void Order::hold(const Mark& mark) {
 }
 
 void Order::synchronize(const Mark& mark) {
+  if (watch_ != nullptr) watch_->on_synchronize(mark);
   hold(mark);
   const auto guard = lock();
   note_finished(mark);

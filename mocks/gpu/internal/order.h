@@ -74,6 +74,14 @@ struct Stream {
   }
 };
 
+/// Is told of each order that is given, before it takes effect.
+class OrderWatch {
+ public:
+  virtual ~OrderWatch() = default;
+  virtual void on_wait(const Stream& stream, const Mark& mark) = 0;
+  virtual void on_synchronize(const Mark& mark) = 0;
+};
+
 /// Any thread may call these. Streams live as long as this does.
 class Order {
  public:
@@ -111,6 +119,8 @@ class Order {
   /// Takes all work as done. For a process that has ended, whose tensors may live on.
   void abandon();
 
+  void watch_with(OrderWatch* watch) { watch_ = watch; }
+
   /// Guards the streams and what is known of accesses.
   std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
 
@@ -118,6 +128,7 @@ class Order {
   std::vector<DeferredPtr> unsettled(const Mark& mark);
   Mark mark_all();
 
+  OrderWatch* watch_ = nullptr;
   std::mutex mutex_;
   std::list<Stream> streams_;
   std::map<std::pair<c10::DeviceIndex, c10::StreamId>, Stream*> of_program_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include <c10/core/Allocator.h>
 #include <c10/util/Exception.h>
 #include <fmt/format.h>
 
@@ -17,18 +16,14 @@ namespace {
 constinit thread_local Binding binding;
 constinit WholeProcess whole_process{};
 
-void raise_to(std::atomic<int64_t>& peak, int64_t value) {
-  int64_t known = peak.load(std::memory_order_relaxed);
-  while (known < value && !peak.compare_exchange_weak(known, value)) {
-  }
-}
-
 }  // namespace
 
-Node::Node(std::string host_name, int gpus, int64_t memory_bytes, bool shared_with_forks)
+Node::Node(std::string host_name, int gpus, int64_t memory_bytes, bool shared_with_forks,
+           GpuAllocator allocator)
     : host_name_(std::move(host_name)),
       memory_bytes_(memory_bytes),
       gpus_(gpus),
+      allocator_(allocator),
       used_bytes_(shared_with_forks ? internal::make_shared_array<int64_t>(gpus, 0)
                                     : std::make_unique<std::atomic<int64_t>[]>(gpus)) {}
 
@@ -70,40 +65,6 @@ std::string Context::describe() const {
 void Context::touch() {
   if (touched_ || touched_.exchange(true)) return;
   if (process_.callbacks_.on_first_touch) process_.callbacks_.on_first_touch(physical_);
-}
-
-void Context::charge(int64_t bytes) {
-  using c10::CachingAllocator::format_size;
-  Node& node = process_.node();
-  if (const double fraction = memory_fraction_; fraction < 1) {
-    const auto allowed = static_cast<int64_t>(fraction * static_cast<double>(node.memory_bytes()));
-    TORCH_CHECK_WITH(
-        OutOfMemoryError, bytes <= std::max<int64_t>(allowed - allocated_bytes_, 0),
-        fmt::format("CUDA out of memory. Tried to allocate {} on {}. This process holds {}, and "
-                    "set_per_process_memory_fraction allows it {}.",
-                    format_size(bytes), describe(), format_size(allocated_bytes_),
-                    format_size(allowed)));
-  }
-  TORCH_CHECK_WITH(
-      OutOfMemoryError, node.try_take(physical_, bytes),
-      fmt::format("CUDA out of memory. Tried to allocate {} on {}. Of its {}, this process holds "
-                  "{}, other processes hold {}, and {} is free.",
-                  format_size(bytes), describe(), format_size(node.memory_bytes()),
-                  format_size(allocated_bytes_),
-                  format_size(node.used_bytes(physical_) - allocated_bytes_),
-                  format_size(free_bytes())));
-  const int64_t held = allocated_bytes_ += bytes;
-  raise_to(peak_bytes_, held);
-  raise_to(recent_peak_bytes_, held);
-}
-
-void Context::refund(int64_t bytes) {
-  allocated_bytes_ -= bytes;
-  process_.node().give_back(physical_, bytes);
-}
-
-int64_t Context::free_bytes() const {
-  return process_.node().memory_bytes() - process_.node().used_bytes(physical_);
 }
 
 const at::Generator& Context::default_generator() {
@@ -171,6 +132,10 @@ void bind_all_threads(const WholeProcess& whole) { whole_process = whole; }
 Process* current_process() {
   if (binding.process != nullptr) return binding.process;
   return whole_process.get_if_made != nullptr ? whole_process.get_if_made() : nullptr;
+}
+
+DryRun* current_dry_run() {
+  return binding.process != nullptr ? binding.process->dry_run() : nullptr;
 }
 
 c10::DeviceIndex device_count() {

@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,6 +17,9 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/Device.h>
 
+#include "lockstep/job_files/launch.h"
+#include "lockstep/mocks/gpu/internal/block_cache.h"
+#include "lockstep/mocks/gpu/internal/dry_run.h"
 #include "lockstep/mocks/gpu/internal/host_watch.h"
 
 namespace lockstep::test::gpu_internal {
@@ -27,7 +31,8 @@ class Node {
  public:
   using Counters = std::shared_ptr<std::atomic<int64_t>[]>;  ///< One for each GPU.
 
-  Node(std::string host_name, int gpus, int64_t memory_bytes, bool shared_with_forks);
+  Node(std::string host_name, int gpus, int64_t memory_bytes, bool shared_with_forks,
+       GpuAllocator allocator);
 
   /// For a process that shares the node with other programs. All of them count in `used`, and this
   /// one also in `own`, so that its part can be taken off when it dies.
@@ -36,6 +41,7 @@ class Node {
   const std::string& host_name() const { return host_name_; }
   int gpus() const { return gpus_; }
   int64_t memory_bytes() const { return memory_bytes_; }
+  const GpuAllocator& allocator() const { return allocator_; }
   int64_t used_bytes(int physical) const { return used_bytes_[physical]; }
 
   /// Takes nothing and returns false if `bytes` do not fit.
@@ -46,6 +52,7 @@ class Node {
   std::string host_name_;
   int64_t memory_bytes_;
   int gpus_;
+  GpuAllocator allocator_;
   Counters used_bytes_;
   Counters own_bytes_;
 };
@@ -66,12 +73,23 @@ class Context {
   void touch();
   bool touched() const { return touched_; }
 
-  /// Throws c10::OutOfMemoryError, and charges nothing, if `bytes` do not fit.
-  void charge(int64_t bytes);
-  void refund(int64_t bytes);
+  /// Throws c10::OutOfMemoryError, and charges nothing, if `bytes` do not fit. A dry run goes on.
+  Charge charge(int64_t bytes, const Stream& stream);
+  /// The same for a tensor that is to have more `bytes` than it has been charged.
+  void grow(Charge& held, int64_t bytes, const Stream& stream);
+  void refund(const Charge& held);
+  /// After a product of matrices: the caching allocator gives cuBLAS its workspace.
+  void use_blas();
+  void empty_cache();
+  /// For a dry run: what no allocator counts, such as the context and NCCL's buffers.
+  void take_outside(int64_t bytes);
+  /// For a dry run: the most that it has needed of the GPU, which may be more than there is.
+  int64_t peak_taken_bytes() const { return peak_taken_bytes_; }
   /// The share of the GPU that the process allows itself.
   std::atomic<double>& memory_fraction() { return memory_fraction_; }
   int64_t allocated_bytes() const { return allocated_bytes_; }
+  int64_t reserved_bytes() const { return reserved_bytes_; }
+  int64_t peak_reserved_bytes() const { return peak_reserved_bytes_; }
   int64_t free_bytes() const;
   int64_t peak_bytes() const { return peak_bytes_; }
   /// A second peak, which the program can reset through LibTorch without hiding the first.
@@ -84,6 +102,11 @@ class Context {
   Stream& current_stream() const;
 
  private:
+  bool has_room_for(int64_t bytes) const;
+  void reserve(int64_t bytes, int64_t asked_for);
+  void unreserve(int64_t bytes);
+  Charge take_block(int64_t bytes, const Stream& stream);
+
   Process& process_;
   c10::DeviceIndex index_;
   int physical_;
@@ -92,7 +115,14 @@ class Context {
   std::atomic<int64_t> allocated_bytes_ = 0;
   std::atomic<int64_t> peak_bytes_ = 0;
   std::atomic<int64_t> recent_peak_bytes_ = 0;
+  std::atomic<int64_t> reserved_bytes_ = 0;
+  std::atomic<int64_t> peak_reserved_bytes_ = 0;
   std::atomic<double> memory_fraction_ = 1;
+  int64_t outside_bytes_ = 0;
+  std::atomic<int64_t> peak_taken_bytes_ = 0;
+  std::recursive_mutex cache_mutex_;  ///< Guards the next two.
+  BlockCache cache_;
+  std::set<std::pair<const Stream*, bool>> workspaces_;  ///< And whether for backward passes.
   std::once_flag generator_created_;
   at::Generator generator_;
 };
@@ -119,6 +149,13 @@ class Process : public std::enable_shared_from_this<Process> {
   Races& races() { return races_; }
   HostWatch& host_watch() { return host_watch_; }
 
+  /// Null in a process whose tensors have values.
+  DryRun* dry_run() const { return dry_run_; }
+  void set_dry_run(DryRun* run) {
+    dry_run_ = run;
+    order_.watch_with(run);
+  }
+
   /// The host waits for a GPU to reach `mark`.
   void synchronize(const Mark& mark);
   void synchronize(Stream& stream) { synchronize(order_.mark(stream)); }
@@ -139,6 +176,7 @@ class Process : public std::enable_shared_from_this<Process> {
   uint64_t seed_;
   Callbacks callbacks_;
   std::atomic<int64_t> host_synchronizations_ = 0;
+  DryRun* dry_run_ = nullptr;
   Order order_;
   Races races_{order_};
   HostWatch host_watch_{races_};
@@ -172,6 +210,9 @@ struct WholeProcess {
 void bind_all_threads(const WholeProcess& whole);
 /// The calling thread's, or null. It makes none.
 Process* current_process();
+
+/// That of the calling thread's process, or null.
+DryRun* current_dry_run();
 
 /// How many GPUs the calling thread sees.
 c10::DeviceIndex device_count();

@@ -1,6 +1,8 @@
 // Plugs virtual GPUs into LibTorch, in the places that its CUDA library would fill.
 #pragma once
 
+#include <ATen/core/boxing/KernelFunction.h>
+
 namespace torch {
 class Library;
 }  // namespace torch
@@ -10,6 +12,13 @@ namespace lockstep::test::gpu_internal {
 /// Registers everything on the first call. Returns false, having done nothing, if the program links
 /// the real CUDA library.
 bool register_virtual_gpus();
+
+/// For a kernel that is written here and needs values. A dry run takes its place.
+void register_kernel(torch::Library& aten, const char* name, c10::KernelFunction kernel);
+template <typename Function>
+void register_function(torch::Library& aten, const char* name, Function function) {
+  register_kernel(aten, name, c10::KernelFunction::makeFromUnboxedFunction(function));
+}
 
 // Its parts, in the order in which it calls them. Each library is for aten's CUDA key.
 

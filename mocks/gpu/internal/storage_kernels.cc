@@ -59,10 +59,21 @@ void regrow(const at::Tensor& self, const Context& context, const Function& grow
   }
 }
 
+/// The CPU's functions would copy the old bytes, of which a dry run has none.
+void make_room_if_dry(const c10::Storage& storage, size_t bytes) {
+  Context& context = context_of(storage);
+  DryRun* dry = context.process().dry_run();
+  if (dry == nullptr || bytes <= storage.nbytes()) return;
+  storage.set_data_ptr_noswap(dry->allocate(context, bytes));
+  storage.set_nbytes(bytes);
+}
+
 const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef size,
                          std::optional<at::MemoryFormat> format) {
   Context& context = context_of(self.storage());
   if (c10::multiply_integers(size) > self.numel()) context.process().order().hold(unwritten(self));
+  make_room_if_dry(self.storage(), at::detail::computeStorageNbytesContiguous(
+                                       size, self.itemsize(), self.storage_offset()));
   regrow(self, context, [&] { at::native::resize_(self, size, format); });
   return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature.
 }
@@ -72,6 +83,10 @@ at::Tensor& set_storage(at::Tensor& self, c10::Storage source, int64_t offset, a
   TORCH_CHECK(self.device() == source.device(),
               "Attempted to set the storage of a tensor on device \"", self.device(),
               "\" to a storage on different device \"", source.device(), "\".");
+  make_room_if_dry(source,
+                   stride.empty()
+                       ? at::detail::computeStorageNbytesContiguous(size, self.itemsize(), offset)
+                       : at::detail::computeStorageNbytes(size, stride, self.itemsize(), offset));
   regrow(self, context_of(source),
          [&] { at::native::set_storage_cpu_(self, std::move(source), offset, size, stride); });
   return self;

@@ -111,7 +111,11 @@ Guest& Guest::get() {
   auto uplink = std::make_unique<Uplink>(node);
   const message::Welcome& welcome = uplink->welcome();
   const auto gpus = std::make_shared<GpuNode>(
-      GpuNodeOptions{welcome.host, welcome.gpus, welcome.gpu_memory_bytes});
+      GpuNodeOptions{welcome.host,
+                     welcome.gpus,
+                     welcome.gpu_memory_bytes,
+                     GpuBacking::kVirtual,
+                     {welcome.caching_allocator, welcome.workspace_bytes}});
   own_guest = new Guest(node, std::move(uplink), gpus);
   tell_of_fatal_signals();
   return *own_guest;

@@ -92,7 +92,8 @@ void Guests::admit(Door::Arrival arrival) {
   const Node& node = cluster_.nodes[connection.node];
   connection.channel.send(internal::pack(
       message::Welcome{node.name, node.gpus, cluster_.gpu_memory_bytes, options_.seed,
-                       options_.checks, ledger_path(options_), connection.account}));
+                       options_.checks, ledger_path(options_), connection.account,
+                       cluster_.gpu_allocator.caching, cluster_.gpu_allocator.workspace_bytes}));
 }
 
 void Guests::forget_the_gone() {

@@ -32,6 +32,8 @@ struct Welcome {
   bool checks = true;
   std::string ledger;  ///< The path of its file.
   int account = 0;
+  bool caching_allocator = false;
+  int64_t workspace_bytes = 0;
 };
 
 /// A call's tensors, as flat values.

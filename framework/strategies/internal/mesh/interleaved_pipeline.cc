@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "lockstep/framework/host/host.h"
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/framework/strategies/internal/batch_parts.h"
 
@@ -160,6 +161,7 @@ Loss InterleavedPipeline::train(Module& module, const Batch& batch, int64_t micr
     std::deque<InFlight> in_flight;
     for (int64_t i = 0; i < count + ahead; ++i) {
       if (i < count) {
+        if (i > 0) current_host().observer().on_training_step();
         const Batch part = part_of(batch, i, count);
         const ScopedLogRecording recording(loop.logs, part.size(), results_.logged);
         Forward pass{static_cast<int>(i), streams};
