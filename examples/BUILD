@@ -50,6 +50,16 @@ lockstep_test(
     ],
 )
 
+lockstep_binary(
+    name = "tutorial/train",
+    srcs = [
+        "tutorial/circle.h",
+        "tutorial/train.cc",
+    ],
+    hot = False,
+    deps = ["//framework"],
+)
+
 lockstep_test(
     name = "examples_test",
     size = "medium",
@@ -59,12 +69,18 @@ lockstep_test(
         "first_test.cc",
         "manual_test.cc",
         "meshes_test.cc",
+        "training_test.cc",
+        "tutorial/circle.h",
+        "tutorial/train_test.cc",
+        "tutorial_test.cc",
     ],
-    data = [
-        "first_test.cc",
-        "manual_test.cc",
-        "meshes_test.cc",
+    data = glob([
+        "*_test.cc",
+        "tutorial/*.*",
+    ]) + [
+        ":tutorial/train",
         "//:manual",
+        "//tools:lockstep",
     ],
     deps = [
         "//scenarios:explore",

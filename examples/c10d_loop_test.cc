@@ -1,5 +1,5 @@
-// A training loop written against c10d alone, under test. The only line that it owes to Lockstep is
-// note_step, which does nothing outside the harness.
+// A training loop written against c10d alone, under test, as docs/own-loop.md shows it. It owes
+// Lockstep its process group, and note_step, which does nothing outside the harness.
 
 #include "lockstep/testing/testing.h"
 
@@ -36,15 +36,28 @@ void train_by_hand(c10d::ProcessGroup& group, torch::Device device, Mistake mist
     average(torch::ones({1}, device));
 }
 
-test::Report on_four_gpus(Mistake mistake) {
-  return test::run_ranks({.world_size = 4, .backend = "nccl"},
-                         [&](const lockstep::Communicator& ranks) {
-                           train_by_hand(*ranks.process_group(), ranks.device(), mistake);
-                         });
+void program(Mistake mistake = Mistake::kNone) {
+  lockstep::Host& host = lockstep::current_host();
+  const auto number = [&](const char* name) { return std::stoi(host.env(name).value()); };
+  const torch::Device device(torch::kCUDA, number("LOCAL_RANK"));
+  const c10::intrusive_ptr<c10d::ProcessGroup> group =
+      host.init_process_group({.backend = "nccl",
+                               .rank = number("RANK"),
+                               .world_size = number("WORLD_SIZE"),
+                               .main_address = host.env("MASTER_ADDR").value(),
+                               .main_port = number("MASTER_PORT")});
+  train_by_hand(*group, device, mistake);
 }
 
 TEST(C10dLoop, KeepsItsReplicasEqual) {
-  EXPECT_THAT(on_four_gpus(Mistake::kNone), test::Completed());
+  const test::TorchrunLauncher torchrun{.options = "--nproc-per-node 4"};
+  const auto report = test::run({.gpus_per_node = 4, .launcher = torchrun}, [] { program(); });
+  EXPECT_THAT(report, test::Completed());
+}
+
+test::Report on_four_gpus(Mistake mistake) {
+  const test::TorchrunLauncher torchrun{.options = "--nproc-per-node 4"};
+  return test::run({.gpus_per_node = 4, .launcher = torchrun}, [&] { program(mistake); });
 }
 
 TEST(C10dLoop, AGradientThatIsNotAveragedIsNamed) {
@@ -55,6 +68,23 @@ TEST(C10dLoop, AGradientThatIsNotAveragedIsNamed) {
 TEST(C10dLoop, ACollectiveOnOneRankIsADeadlockAtOnce) {
   EXPECT_THAT(on_four_gpus(Mistake::kLogsOnRankZeroOnly),
               test::EndedIn(test::Outcome::kDeadlock, HasSubstr("ranks 1-3  finished")));
+}
+
+TEST(C10dLoop, DdpAveragesTheGradientsForIt) {
+  const auto report =
+      test::run_ranks({.world_size = 2, .backend = "nccl"}, [](const lockstep::Communicator& all) {
+        const auto& group = all.process_group();
+        const torch::Device device = all.device();
+        torch::nn::Linear model(1, 1);
+        model->to(device);
+        const torch::Tensor x = torch::full({1}, 1.0 + all.rank(), device);
+
+        lockstep::DistributedDataParallel ddp(*model, lockstep::Communicator(group, device));
+        const torch::Tensor loss = model(x).sum();
+        ddp.backward(loss);
+        EXPECT_EQ(model->weight.grad().item<float>(), 1.5);
+      });
+  EXPECT_THAT(report, test::Completed());
 }
 
 }  // namespace

@@ -41,12 +41,22 @@ std::string bare(const std::string& code) {
 }
 
 TEST(Docs, EachBlockOfCppIsInAnExample) {
-  const std::string examples =
-      bare(contents("examples/first_test.cc") + contents("examples/manual_test.cc") +
-           contents("examples/meshes_test.cc"));
+  std::string examples;
+  for (const auto& entry : fs::recursive_directory_iterator("examples")) {
+    const fs::path& file = entry.path();
+    if (file.extension() == ".cc" || file.extension() == ".h") examples += bare(contents(file));
+  }
   ASSERT_FALSE(blocks("cpp").empty());
   for (const auto& [page, code] : blocks("cpp")) {
     EXPECT_NE(examples.find(bare(code)), std::string::npos) << page << " has\n" << code;
+  }
+}
+
+TEST(Docs, TheTutorialShowsEachOfItsFilesWhole) {
+  const std::string page = contents("docs/tutorial.md");
+  for (const char* name : {"circle.h", "train.cc", "train_test.cc", "config.json", "job.sh"}) {
+    const std::string file = contents(fs::path("examples/tutorial") / name);
+    EXPECT_TRUE(!file.empty() && page.find("\n" + file + "```") != std::string::npos) << name;
   }
 }
 

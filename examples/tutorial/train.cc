@@ -1,0 +1,3 @@
+#include "circle.h"
+
+int main() { fit_and_test<Circle>(); }
