@@ -174,9 +174,36 @@ def explore() -> Iterator[Row]:
     yield "`explore`, 4 ranks of 8 steps", f"{rate:.0f} seeds a second", "", "", "100", rate >= 100
 
 
+def llama_job(nodes: int, sizes: Sequence[int], batch_size: int, **mesh: int) -> dict[str, Any]:
+    shape = dict(zip(("layers", "width", "heads", "ffn_width"), sizes, strict=True))
+    return {
+        "cluster": {"nodes": nodes, "gpus_per_node": 8},
+        "trainer": {"strategy": {"name": "mesh"} | mesh, "precision": "bf16-mixed"},
+        "model": {
+            "transformer": shape | {"kv_heads": 8, "vocabulary": 128256},
+            "recompute": "selective",
+            "optimizer": {"kind": "adamw"},
+        },
+        "data": {"batch_size": batch_size, "sequence": 8192},
+    }
+
+
+def estimates() -> Iterator[Row]:
+    large = llama_job(128, (80, 8192, 64, 28672), 16, tensor=8, pipeline=4, microbatches=16)
+    huge = llama_job(16384, (126, 16384, 128, 53248), 32, tensor=8, pipeline=16, microbatches=32)
+    small = llama_job(8, (32, 4096, 32, 14336), 8, microbatches=8)
+    for work, done, most in (
+        ("Llama 3 70B on 1,024 GPUs", lockstep("estimate", large), 10),
+        ("405B on 131,072 GPUs", lockstep("estimate", huge), 60),
+        ("a search for 8B on 64 GPUs", lockstep("estimate", small, "--search"), 60),
+    ):
+        figures = f"{done.seconds:.1f} s, {done.peak_mib:.0f} MiB"
+        yield f"`estimate`, {work}", figures, "", "", f"{most} s", done.seconds < most
+
+
 def main() -> None:
     parts: list[Callable[[], Iterator[Row]]]
-    parts = [commands, steps, scale, overheads, gloo, sharded, pool, explore]
+    parts = [commands, steps, scale, overheads, gloo, sharded, pool, explore, estimates]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(part.__name__ for part in parts))
     chosen = parser.parse_args().parts
