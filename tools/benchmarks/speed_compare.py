@@ -105,18 +105,25 @@ def commands() -> Iterator[Row]:
 
     theirs = peer("lightning_ddp.py", 8).seconds
     yield faster("`lockstep run`, 8 ranks", seconds(8), "Lightning DDP", theirs, "s", 30)
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(small_job(8, 20), file)
+        file.flush()
+        one, many = (run([LOCKSTEP, "run", *[file.name] * count]).seconds for count in (1, 41))
+    work = "One more such test in a suite"
+    yield faster(work, (many - one) / 40, "Lightning DDP", theirs, "s", 200)
     theirs = last_json(peer("threaded_pg.py", 256))["run_s"]
     name = "PyTorch's threaded group"
-    yield faster("`lockstep run`, 256 ranks", seconds(256), name, theirs, "s", 3)
+    yield faster("`lockstep run`, 256 ranks", seconds(256), name, theirs, "s", 5)
 
 
 def steps() -> Iterator[Row]:
     found = benchmarks("tools/benchmarks/trainer_benchmark", "bare_step|simulated_step")
     bare, cpu, gpu, many = (x["real_time"] for x in found)
-    yield costs("A rank's step, 64 ranks", cpu, "A bare step", bare, "µs", 3)
-    yield costs("The same on virtual GPUs", gpu, "A bare step", bare, "µs", 4)
-    (floor,) = benchmarks("tools/benchmarks/floor_benchmark", "step_in_turn/64")
-    yield costs("The floor of both", floor["real_time"], "A bare step", bare, "µs", None)
+    (in_turn,) = benchmarks("tools/benchmarks/floor_benchmark", "step_in_turn/64")
+    floor = in_turn["real_time"]
+    yield costs("A rank's step, 64 ranks", cpu, "The floor", floor, "µs", 1.3)
+    yield costs("The same on virtual GPUs", gpu, "The floor", floor, "µs", 1.7)
+    yield costs("The floor", floor, "A bare step", bare, "µs", None)
     yield costs("A rank's step, 4,096 ranks", many, "64 ranks", cpu, "µs", 1.5)
 
 

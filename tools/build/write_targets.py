@@ -17,7 +17,7 @@ HEADING = "# Written by tools/build/write_targets.py from Bazel's targets. Do no
 QUERY = """
 let tests = kind(cc_test, //...) in
 kind(cc_library, //... - //examples/... - //tools/... + //tools:all) - //scenarios:test_main
-+ $tests + kind(cc_binary, labels(data, $tests) + //tools/proof:all)
++ //tools/calibration:published + $tests + kind(cc_binary, labels(data, $tests) + //tools/proof:all)
 """
 
 
