@@ -103,5 +103,29 @@ TEST(FilesBeside, AreSourcedAndStartedWithTheirArguments) {
   EXPECT_THAT(outcome_among(files, script("bash job.sh")), IsUnknown("recurses too deeply"));
 }
 
+TEST(FilesBeside, AreNotTrustedOnceTheJobMayHaveChangedThem) {
+  const std::map<std::string, std::string> files = {
+      {"a.yaml", "distributed_type: MULTI_GPU\nnum_processes: 8\n"}};
+  const auto after = [&](const std::string& command) {
+    return outcome_among(files, script(command + "\naccelerate launch --config_file a.yaml t.py"));
+  };
+  EXPECT_EQ(after("cp a.yaml logs/a.yaml"), "8");
+  EXPECT_EQ(after("sed -i 's/: 8/: 2/' a.yaml"), "2");
+  for (const char* command : {"cp /site/two.yaml ./a.yaml", "python configure.py a.yaml",
+                              "./configure --out=a.yaml", "yq -i .num_processes=2 a.yaml"}) {
+    EXPECT_THAT(after(command), IsUnknown("what line 3 makes of a.yaml")) << command;
+  }
+  EXPECT_THAT(after("sed -Ei '/num/c num_processes: 2' a.yaml"), IsUnknown("sed"));
+}
+
+TEST(Functions, ReachAnotherShellOnlyIfExported) {
+  const std::string define = "go() { torchrun --nproc-per-node $1 t.py; }\n";
+  const std::string call = "srun -N1 -n1 bash -c 'go 2'";
+  EXPECT_EQ(outcome(script(define + "export -f go\n" + call)), "2");
+  EXPECT_EQ(outcome(script(define + "declare -fx go\n" + call)), "2");
+  EXPECT_EQ(outcome(script("set -a\n" + define + call)), "2");
+  EXPECT_EQ(outcome(script(define + call)), "1");
+}
+
 }  // namespace
 }  // namespace lockstep::test

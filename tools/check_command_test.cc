@@ -170,6 +170,26 @@ TEST(Check, MoreRanksThanGpusIsBrokenWhereTheyFormOneJob) {
   EXPECT_EQ(check({script(request + "srun python t.py")})["verdict"], "unknown");
 }
 
+TEST(Check, RanksThatAreToldToDoWithoutNcclMayShareAGpu) {
+  const std::string launch = "#SBATCH --gres=gpu:1\ntorchrun --nproc-per-node 2 t.py ";
+  for (const char* arguments : {"--backend gloo", "--backend=GLOO", "device=cpu", "--no-cuda"})
+    EXPECT_EQ(check({script(launch + arguments)})["verdict"], "unknown") << arguments;
+  EXPECT_EQ(check({script(launch + "--backend nccl --cpu-offload")})["verdict"], "broken");
+}
+
+TEST(Check, WarnsOfAnAddressThatTheLauncherHoldsBack) {
+  const auto findings = [](const std::string& launcher) {
+    return check(
+               {script("#SBATCH -N2 --ntasks-per-node=2 --gres=gpu:2\n"
+                       "export MASTER_ADDR=$(hostname)\n" +
+                       launcher + " python t.py")})["findings"]
+        .dump();
+  };
+  EXPECT_THAT(findings("srun --export=NONE"), HasSubstr("srun does not pass it on"));
+  EXPECT_EQ(findings("srun --export=MASTER_ADDR"), "[]");
+  EXPECT_EQ(findings("srun"), "[]");
+}
+
 TEST(Check, AVariableNeedsANameAndAValue) {
   std::ostringstream out;
   EXPECT_THROW(check_command({.file = sample("tasks_per_node.sbatch"), .variables = {"A"}}, out),

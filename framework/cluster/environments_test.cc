@@ -167,6 +167,7 @@ TEST(Lsf, ReadsARankFileWithDosLineEndsOnAHostWithADomain) {
 TEST(Torchrun, NotesSlurmsRanksOnlyWhereItsTasksAreNotTheAgents) {
   const Variables first = with(torchrun(), {{"RANK", "0"}, {"GROUP_WORLD_SIZE", "2"}});
   EXPECT_THAT(facts_of(with(first, {{"SLURM_NTASKS", "2"}})).warnings, IsEmpty());
+  EXPECT_THAT(facts_of(with(first, {{"SLURM_NTASKS", "1"}})).warnings, IsEmpty());
   EXPECT_EQ(facts_of(with(first, {{"SLURM_NTASKS", "4"}})).warnings.at(0).code,
             "outer_launcher_ignored");
 }

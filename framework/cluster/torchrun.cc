@@ -26,9 +26,11 @@ ClusterFacts TorchrunEnvironment::read(const Machine& machine) const {
       .main_port = internal::read_main_port(machine),
   };
   facts.allocated_gpus = read_index(machine, {"SLURM_GPUS_ON_NODE"});
-  // One task for each agent is how torchrun is meant to run under Slurm.
+  // One task for each agent is how torchrun is meant to run under Slurm, in one step or in one
+  // each.
   const auto tasks = machine.env("SLURM_NTASKS");
-  if (facts.global_rank == 0 && tasks && tasks != std::to_string(facts.num_nodes.value_or(1))) {
+  if (facts.global_rank == 0 && tasks && tasks != "1" &&
+      tasks != std::to_string(facts.num_nodes.value_or(1))) {
     facts.warnings.push_back(
         {"outer_launcher_ignored",
          "torchrun runs inside a Slurm job. Its ranks are used, and Slurm's SLURM_PROCID and "

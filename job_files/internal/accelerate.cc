@@ -112,6 +112,10 @@ Agent accelerate_as_torchrun(Agent agent, const Allocation& allocation, Surround
         line,
         "accelerate takes only one of --cpu, --multi_gpu, --tpu, --use_deepspeed and --use_fsdp.");
   }
+  const std::string type = given.text("distributed-type").value_or("");
+  if (has("cpu") || has("tpu") || type == "XLA" || type == "MULTI_CPU") {
+    cannot_tell(line, "accelerate's launches on CPUs and TPUs are not simulated.");
+  }
   if (!has("num-processes") && !allocation.has_gpus())
     require_known(unknown_gpus(), "accelerate's process count", line);
   const int gpus = visible_gpu_count(agent.process, allocation.cluster);
@@ -119,10 +123,6 @@ Agent accelerate_as_torchrun(Agent agent, const Allocation& allocation, Surround
   int processes = given.count("num-processes").value_or(std::max(gpus, 1));
   if (has("multi-gpu") && agent.options.count("num-processes") == 1) {
     refuse(line, "accelerate refuses --multi_gpu with one process. Remove it.");
-  }
-  const std::string type = given.text("distributed-type").value_or("");
-  if (has("cpu") || has("tpu") || type == "XLA" || type == "MULTI_CPU") {
-    cannot_tell(line, "accelerate's launches on CPUs and TPUs are not simulated.");
   }
   if (modes == 0 && type == "NO" && machines == 1) processes = 1;
   if (machines > 1 && (has("use-deepspeed") || (modes == 0 && type == "DEEPSPEED")) &&

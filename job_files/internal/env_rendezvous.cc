@@ -29,13 +29,19 @@ void check_env_rendezvous(const Start& start, const JobFile& job, Remarks& remar
                              name, job.program));
   }
   for (const char* name : {"MASTER_ADDR", "MASTER_PORT"}) {
-    if (told || !env.contains("RANK") || env.contains(name) ||
-        start.context.unexported.contains(name))
+    if (told || processes.back().env.contains(name) || start.context.unexported.contains(name))
       continue;
-    remarks.warn("not_exported", line_of(job, "RANK"),
-                 fmt::format("RANK is exported, but {0} is not, and init_process_group needs it "
-                             "too. Export {0}, unless the program sets it.",
-                             name));
+    if (start.context.lines.contains(name) && !job.launchers.empty()) {
+      remarks.warn("not_exported", job.line,
+                   fmt::format("{} is exported, but {} does not pass it on to every task. If the "
+                               "program reads it, name it in the launcher's options.",
+                               name, job.launchers.back()));
+    } else if (env.contains("RANK")) {
+      remarks.warn("not_exported", line_of(job, "RANK"),
+                   fmt::format("RANK is exported, but {0} is not, and init_process_group needs it "
+                               "too. Export {0}, unless the program sets it.",
+                               name));
+    }
   }
 
   const auto warn_of_same_rank = [&](const std::string& what, int line) {

@@ -114,7 +114,8 @@ std::vector<size_t> place(const std::vector<Slots>& hosts, const Mapping& mappin
     throw Refusal(line,
                   message +
                       " Open MPI refuses that, unless the site gives more slots; MPICH does not. "
-                      "To check on, add --sbatch --ntasks-per-node=N.",
+                      "To check on, ask for a slot for each rank: under Slurm with --sbatch "
+                      "--ntasks-per-node=N, under PBS with mpiprocs, and under LSF with -n.",
                   Certainty::kUnknown);
   };
   int64_t room = 0;

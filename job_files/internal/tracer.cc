@@ -228,10 +228,9 @@ std::string Tracer::run_in_doubt(Command words, const ProcessSpec& process, std:
 
 void Tracer::spoil_files(Command words) {
   for (const auto& [text, line] : words) {
-    if (world_.files.written(text) == nullptr || allocation_.launch.files.contains(text)) continue;
-    world_.files.write(text,
-                       unknown(fmt::format("what line {} makes of {}", line % kLinesPerFile, text)),
-                       /*append=*/false, line);
+    // As in --out=hosts.
+    const std::string path = text.substr(text.starts_with('-') ? text.find('=') + 1 : 0);
+    if (!allocation_.launch.files.contains(path)) world_.files.spoil(path, line);
   }
 }
 

@@ -223,6 +223,24 @@ void note_hidden_gpus(JobFile& job) {
   }
 }
 
+/// Only NCCL needs a GPU for each rank.
+void note_other_backend(const Start& start, JobFile& job) {
+  const auto& processes = job.launch.processes;
+  const int node = processes.front().node;
+  const auto here = std::ranges::count(processes, node, &ProcessSpec::node);
+  const int gpus = job.starts_workers ? job.gpus_per_process : job.cluster.nodes[node].gpus;
+  if (!job.doubt.empty() || gpus == 0 || here <= gpus) return;
+  for (const Word& word : start.command) {
+    const std::string text = lockstep::internal::lower_case(word.text);
+    if (is_among(text.substr(text.find('=') + 1),
+                 "gloo cpu --cpu --use-cpu --use_cpu --no-cuda --no_cuda")) {
+      job.doubt =
+          fmt::format("{} is given {}, and without NCCL its ranks need no GPU of their own.",
+                      job.program, word.text);
+    }
+  }
+}
+
 }  // namespace
 
 void note_lines(const Options& options, JobFile& job) {
@@ -251,6 +269,7 @@ const Start& launch_training(const Tracer& tracer, int restart_count, Surroundin
   for (ProcessSpec& process : processes) settle_variables(process, first_host, remarks, job);
   job.gpus_per_process = visible_gpu_count(processes.front(), job.cluster);
   note_hidden_gpus(job);
+  note_other_backend(start, job);
   resolve_main_address(remarks, job);
   if (!start.by_agents && job.program_kind != ProgramKind::kCompiled)
     check_env_rendezvous(start, job, remarks);

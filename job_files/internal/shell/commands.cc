@@ -102,6 +102,9 @@ void Shell::declare(const Words& raw) {
     return flags.find_first_of(letters) != std::string::npos;
   };
   const bool is_declare = command != "export" && command != "readonly";
+  if (has(on, "f") && has(on, "x") && !has(on, "n")) {
+    for (const Word& word : rest) export_function(word.text);
+  }
   if (has(on, is_declare ? "fFp" : "f")) return;  // These are about functions, or only print.
   if (command == "export" && has(on, "n")) off += 'x';
   const bool is_local = is_declare && !has(on, "g") && !hidden_.empty();
@@ -129,6 +132,11 @@ void Shell::declare(const Words& raw) {
       mark(name, /*assigned=*/name.size() < text.size());
     }
   }
+}
+
+void Shell::export_function(const std::string& name) {
+  if (const auto found = functions_.find(name); found != functions_.end())
+    world_.exported_functions[name] = found->second;
 }
 
 Shell::Status Shell::command(const Statement& statement, Streams& io) {

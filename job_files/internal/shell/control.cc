@@ -19,7 +19,8 @@ std::string uncounted(int line) {
 }  // namespace
 
 Shell::Shell(const Variables& env, std::string_view host, Surroundings& world, Runner runner)
-    : world_(world), runner_(std::move(runner)) {
+    : functions_(world.exported_functions), world_(world), runner_(std::move(runner)) {
+  world_.budget.charge(200 * std::ssize(functions_));
   for (const auto& [name, value] : env) scope_.variables[name] = {{value}, /*exported=*/true};
   scope_.set("IFS", {" \t\n"});
   scope_.set("HOSTNAME", {std::string(host)});
@@ -103,6 +104,7 @@ Shell::Status Shell::dispatch(const Statement& statement, Streams& io) {
       return case_of(statement, io);
     case Kind::kFunction:
       functions_[statement.words[0].text] = std::make_shared<Statement>(children[0]);
+      if (scope_.export_all) export_function(statement.words[0].text);
       return status;
     case Kind::kError:
       throw Refusal(*statement.error);

@@ -8,6 +8,13 @@
 #include "lockstep/job_files/internal/unknown.h"
 
 namespace lockstep::test::launchers {
+namespace {
+
+std::string changed_by(int line, std::string_view path) {
+  return unknown(fmt::format("what line {} makes of {}", line % kLinesPerFile, path));
+}
+
+}  // namespace
 
 std::string_view base_name(std::string_view path) { return path.substr(path.rfind('/') + 1); }
 
@@ -34,6 +41,15 @@ void Files::write(std::string_view path, std::string_view text, bool append, int
   paths_by_name_[std::string(base_name(path))] = path;
 }
 
+void Files::spoil(std::string_view path, int line) {
+  if (path.starts_with("./")) path.remove_prefix(2);
+  if (written(path) == nullptr) {
+    spoilt_[std::string(path)] = line;
+    return;
+  }
+  write(path, changed_by(line, path), /*append=*/false, line);
+}
+
 const Files::File* Files::written(std::string_view path) const {
   if (const auto found = written_.find(path); found != written_.end()) return &found->second;
   // The working directory is not followed, so "hosts" and "$PWD/hosts" are taken to be one file.
@@ -45,7 +61,12 @@ const Files::File* Files::open(std::string_view path, int line, Remarks& remarks
   if (const File* file = written(path)) return file;
   if (job_file_.empty()) return nullptr;
   for (const std::filesystem::path& candidate : candidates(path)) {
-    if (const File* file = load(candidate, line, remarks)) return file;
+    const File* file = load(candidate, line, remarks);
+    if (file == nullptr) continue;
+    const auto spoilt = spoilt_.find(path.substr(path.starts_with("./") ? 2 : 0));
+    if (spoilt == spoilt_.end()) return file;
+    write(path, changed_by(spoilt->second, path), /*append=*/false, spoilt->second);
+    return written(path);
   }
   return nullptr;
 }

@@ -32,6 +32,8 @@ class Files {
 
   /// `line` is where the text stands.
   void write(std::string_view path, std::string_view text, bool append, int line);
+  /// Makes the text of a file unknown, since the command on that line may change it.
+  void spoil(std::string_view path, int line);
   /// Null if nothing wrote it.
   const File* written(std::string_view path) const;
   /// As `written`, or else from disk. The path on the cluster is seldom the path here, so its last
@@ -41,6 +43,7 @@ class Files {
   void forget_written() {
     written_.clear();
     paths_by_name_.clear();
+    spoilt_.clear();
   }
 
  private:
@@ -50,6 +53,8 @@ class Files {
   std::filesystem::path job_file_;
   std::map<std::string, File, std::less<>> written_;
   std::map<std::string, std::string, std::less<>> paths_by_name_;
+  /// Paths whose file on disk may be out of date, and the line that made it so.
+  std::map<std::string, int, std::less<>> spoilt_;
   std::map<std::filesystem::path, std::optional<File>> on_disk_;
   int loaded_ = 0;
 };

@@ -7,7 +7,6 @@
 
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -70,6 +69,7 @@ class Shell {
   std::optional<Status> builtin(const Statement& statement, const Words& words, Streams& io);
   Status call(const Statement& function, const Words& words, Streams& io);
   void declare(const Words& raw);
+  void export_function(const std::string& name);
   Status test(std::span<const std::string> words, int line);
   Status next_option(std::span<const std::string> arguments);
   Status source(std::span<const std::string> arguments, int line, Streams& io);
@@ -82,7 +82,7 @@ class Shell {
   Expander expander(int line);
 
   Scope scope_;
-  std::map<std::string, std::shared_ptr<const Statement>> functions_;
+  Functions functions_;
   /// For each call in progress, what its local variables hide.
   std::vector<std::map<std::string, Scope::Variable>> hidden_;
   Surroundings& world_;

@@ -48,13 +48,21 @@ std::optional<Shell::Status> Shell::filter(std::span<const std::string> words, i
     io.output += io.input;
     return Status::kTrue;
   }
-  const Files::File* file =
-      words.size() > 1 && reads_input(name) ? world_.files.written(last) : nullptr;
+  const bool in_place = name == "sed" && std::ranges::any_of(words, [](const std::string& word) {
+                          return matches("-i*", word) || matches("-[a-zA-Z]i", word) ||
+                                 word.starts_with("--in-place");
+                        });
+  const Files::File* file = nullptr;
+  if (in_place) {
+    file = world_.files.open(last, line, world_.remarks);
+  } else if (words.size() > 1 && reads_input(name)) {
+    file = world_.files.written(last);
+  }
   auto output = file != nullptr
                     ? run_filter(words.first(words.size() - 1), file->text, world_.budget, line)
                     : run_filter(words, io.input, world_.budget, line);
   if (!output) return std::nullopt;
-  if (file != nullptr && name == "sed" && std::ranges::count(words, "-i") > 0) {
+  if (file != nullptr && in_place) {
     write(last, std::exchange(*output, ""), /*append=*/false, line);
   }
   if (file != nullptr && name == "wc" && output->ends_with('\n')) {

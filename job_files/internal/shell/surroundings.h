@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -11,6 +12,8 @@
 
 namespace lockstep::test::launchers {
 
+using Functions = std::map<std::string, std::shared_ptr<const Statement>>;
+
 struct Surroundings {
   Remarks remarks;
   Budget budget;
@@ -19,6 +22,8 @@ struct Surroundings {
   Variables given;
   /// The outcomes that this reading assumes, for conditions that cannot be known: line to outcome.
   std::map<int, bool> choices;
+  /// From export -f, for the shells that start later.
+  Functions exported_functions;
 
   /// Where the reading stands. A Refusal leaves it as it was at the throw, for whoever catches it.
   struct Position {
@@ -35,6 +40,7 @@ struct Surroundings {
   void start_over() {
     remarks.clear();
     files.forget_written();
+    exported_functions.clear();
     at = {};
   }
 };
