@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "lockstep/framework/checkpoint/internal/weights_source.h"
 #include "lockstep/framework/checkpoint/weights.h"
@@ -10,6 +11,20 @@
 #include "lockstep/tools/weights_commands.h"
 
 namespace lockstep::tools {
+namespace {
+
+/// Transformers converts the weights to the dtype that the configuration names.
+std::string with_dtype(const std::string& config, const std::string& file,
+                       const std::string& dtype) {
+  auto settings = nlohmann::ordered_json::parse(config, nullptr, /*allow_exceptions=*/false);
+  internal::require(settings.is_object(), "--config", file, "a JSON object in UTF-8");
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (settings.contains(key)) settings[key] = dtype;
+  }
+  return settings.dump(2) + "\n";
+}
+
+}  // namespace
 
 int export_command(const ExportArguments& arguments, std::ostream& out) {
   using Path = std::filesystem::path;
@@ -30,7 +45,9 @@ int export_command(const ExportArguments& arguments, std::ostream& out) {
       source.empty() && !one_file && !files.exists(config) && files.exists(own)) {
     source = own;
   }
-  const std::string text = source.empty() ? "" : files.read(source);
+  if (source.empty() && options.dtype && !one_file && files.exists(config)) source = config;
+  std::string text = source.empty() ? "" : files.read(source);
+  if (!source.empty() && options.dtype) text = with_dtype(text, source, arguments.dtype);
   export_weights(arguments.checkpoint, target, options);
   if (!source.empty()) write_atomically(files, config, text);
 

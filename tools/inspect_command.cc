@@ -67,6 +67,7 @@ void add_weights(const internal::WeightsSource& weights, Facts& facts) {
   facts["elements"] = elements;
   facts["bytes"] = bytes;
   facts["tensors"] = tensors;
+  for (const auto& [name, refusal] : weights.unreadable) facts["not_read"].push_back(name);
 }
 
 /// Reads every tensor, and notes the first problem of each file.
@@ -102,8 +103,10 @@ void print_facts(const Facts& facts, bool lists_tensors, std::ostream& out) {
   const auto row = [&](std::string_view label, const std::string& text) {
     out << printable(fmt::format("  {:<12}{}", label, text)) << '\n';
   };
-  out << fmt::format("{}: {}\n", facts["path"].get<std::string>(),
-                     facts.value("kind", "unreadable"));
+  if (facts.contains("kind")) {
+    out << fmt::format("{}: {}\n", facts["path"].get<std::string>(),
+                       facts["kind"].get<std::string>());
+  }
   if (facts.contains("global_step")) {
     row("position", fmt::format("step {}{}", facts["global_step"].dump(),
                                 facts.contains("epoch") ? ", epoch " + facts["epoch"].dump() : ""));
@@ -116,9 +119,10 @@ void print_facts(const Facts& facts, bool lists_tensors, std::ostream& out) {
                                counted(facts["elements"], "element"),
                                counted(facts["bytes"], "byte"), fmt::join(dtypes, ", ")));
   }
-  for (const char* key : {"optimizers", "keys"}) {
+  for (const auto& [key, label] :
+       {std::pair{"not_read", "not read"}, {"optimizers", "optimizers"}, {"keys", "keys"}}) {
     const auto names = facts.value(key, std::vector<std::string>());
-    if (!names.empty()) row(key, fmt::format("{}", fmt::join(names, ", ")));
+    if (!names.empty()) row(label, fmt::format("{}", fmt::join(names, ", ")));
   }
   for (const Facts& tensor : lists_tensors ? facts.value("tensors", Facts()) : Facts()) {
     out << printable(fmt::format("    {}  {}{}", tensor["name"].get<std::string>(),
@@ -131,7 +135,8 @@ void print_facts(const Facts& facts, bool lists_tensors, std::ostream& out) {
                                    : "It is whole in length. It has no checksums.\n");
     return;
   }
-  out << "It is not whole.\n";
+  // What cannot be opened may be whole, and of another kind.
+  out << (facts.contains("kind") ? "It is not whole.\n" : "It cannot be opened.\n");
   for (const Facts& problem : facts["problems"]) out << "  " << printable(problem) << '\n';
 }
 

@@ -71,7 +71,7 @@ std::string LoadReport::summary() const {
 
 LoadReport load_weights(torch::nn::Module& module, const std::filesystem::path& path,
                         const LoadOptions& options) {
-  return load_from(module, internal::open_weights(path), path, options);
+  return load_from(module, internal::open_weights(path, options.prefix), path, options);
 }
 
 void load_from_checkpoint(torch::nn::Module& module, const std::filesystem::path& path) {

@@ -147,6 +147,45 @@ TEST_F(Weights, UnderAnotherPrefixGetAHint) {
               Refuses<CheckpointError>("prefix \"net.\"", "model.0.weight"));
 }
 
+TEST_F(Weights, BesideTheStateDictAreReachedByTheirPrefix) {
+  const auto filled = [](double value) {
+    State weights;
+    weights.set("weight", at::full({1, 1}, value));
+    return weights;
+  };
+  State file;
+  file.set("state_dict", filled(1));
+  file.set("state_dict_ema", filled(2));
+  const fs::path path = put(file);
+  nn::Linear layer(nn::LinearOptions(1, 1).bias(false));
+  for (const auto& [prefix, value] : {std::pair{"", 1}, {"state_dict_ema", 2}, {"state_dict", 1}}) {
+    load_weights(*layer, path, {.prefix = prefix});
+    EXPECT_EQ(layer->weight.item<double>(), value) << prefix;
+  }
+  export_weights(path, at("ema"), {.prefix = "state_dict_ema"});
+  EXPECT_EQ(open_weights(at("ema"))->at("weight").read_whole().item<double>(), 2);
+}
+
+TEST_F(Weights, ThatCannotBeReadAreRefusedOnlyIfTheyAreAskedFor) {
+  const fs::path sparse = from_python("sparse.pt");
+  nn::Linear layer(2, 2);
+  const auto refuses = Refuses<CheckpointError>(sparse.string(), "sparse_tensor", "name is weight");
+  EXPECT_THAT([&] { load_weights(*layer, sparse, {.strict = false}); }, refuses);
+  EXPECT_THAT([&] { export_weights(sparse, at("out")); }, refuses);
+  const LoadReport report = load_weights(
+      *layer, sparse, {.strict = false, .rename = [](const std::string&) { return ""; }});
+  EXPECT_THAT(report.missing, ElementsAre("weight", "bias"));
+}
+
+TEST_F(Weights, OfAnExportAreNotReplacedByNone) {
+  export_weights(from_python("state_dict.pt"), at("out"));
+  EXPECT_THAT([&] { export_weights(put(State()), at("out")); },
+              Refuses<CheckpointError>("no tensors"));
+  Tied model;
+  load_weights(model, at("out"));
+  EXPECT_TRUE(model.counts_up());
+}
+
 TEST_F(Weights, ReachAModuleOnItsGpu) {
   EXPECT_THAT(run({.gpus_per_node = 2},
                   [&] {
@@ -189,7 +228,7 @@ TEST_F(Weights, InABadFileAreRefusedWithTheCause) {
       {put("8.safetensors", safetensors(std::string(100000, '['), 0)), "not a JSON object"},
       {put("9.safetensors", "version https://git-lfs.github.com/spec/v1\n"), "Git LFS"},
       {from_python("legacy.pt"), "before 1.6"},
-      {from_python("sparse.pt"), "sparse"},
+      {put("dcp/__0_0.distcp", "").parent_path(), "dcp_to_torch"},
       {at("two"), "several safetensors files"},
       {at("lone"), "one of several"},
       {at("none"), "no safetensors file"},

@@ -160,7 +160,10 @@ void save_weights(const torch::nn::Module& module, const std::filesystem::path& 
 
 void export_weights(const std::filesystem::path& checkpoint, const std::filesystem::path& path,
                     const ExportOptions& options) {
-  internal::write_export(*internal::open_weights(checkpoint), path, options);
+  const internal::WeightsSourcePtr source = internal::open_weights(checkpoint, options.prefix);
+  if (source->names().empty() && source->unreadable.empty())
+    internal::refuse_file(checkpoint, "it has no tensors with names");
+  internal::write_export(*source, path, options);
 }
 
 }  // namespace lockstep

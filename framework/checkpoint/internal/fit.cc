@@ -69,15 +69,19 @@ std::string hint_at_prefix(const LoadReport& report, const LoadOptions& options)
 
 std::vector<std::pair<std::string, std::string>> offered_names(const WeightsSource& source,
                                                                const LoadOptions& options) {
-  std::string prefix = options.prefix;
-  if (!prefix.empty() && std::isalnum(static_cast<unsigned char>(prefix.back())) != 0)
-    prefix += '.';
+  const std::string prefix = dotted(options.prefix);
+  const auto new_name = [&](const std::string& saved) -> std::string {
+    if (!saved.starts_with(prefix)) return "";
+    const std::string name = saved.substr(prefix.size());
+    return options.rename ? options.rename(name) : name;
+  };
+  for (const auto& [saved, refusal] : source.unreadable) {
+    if (!new_name(saved).empty()) throw CheckpointError(refusal);
+  }
   std::vector<std::pair<std::string, std::string>> offered;
   Names taken;
   for (const std::string& saved : source.names()) {
-    if (!saved.starts_with(prefix)) continue;
-    std::string name = saved.substr(prefix.size());
-    if (options.rename) name = options.rename(name);
+    const std::string name = new_name(saved);
     if (name.empty()) continue;
     if (!taken.emplace(name, saved).second) {
       throw CheckpointError(

@@ -103,14 +103,16 @@ WeightsSource weights_of_index(const Path& path) {
       if (!current_host().files().exists(shard)) refuse_file(shard, "it is missing");
       shards.emplace(shard, *open_file(shard).weights);
     }
+    if (shards.at(shard).unreadable.contains(name)) continue;
     if (!shards.at(shard).contains(name)) {
       refuse_file(shard, fmt::format("it lacks {:.200}, which {} says that it has", name,
                                      path.filename().string()));
     }
     all[name] = shards.at(shard).at(name);
   }
-  for (const auto& [shard, tensors] :
-       shards) {  // An index does not list a tied tensor's other names.
+  for (const auto& [shard, tensors] : shards) {
+    all.unreadable.insert(tensors.unreadable.begin(), tensors.unreadable.end());
+    // An index does not list a tied tensor's other names.
     for (const std::string& name : tensors.names()) {
       if (!all.contains(name)) all[name] = tensors.at(name);
     }
@@ -169,7 +171,14 @@ Saved open_folder(const Path& path) {
   for (const std::string& name : names) {
     if (name.ends_with(".safetensors.index.json")) return of_folder(weights_of_index(path / name));
   }
+  const bool is_dcp =
+      std::ranges::any_of(names, [](const std::string& name) { return name.ends_with(".distcp"); });
   std::erase_if(names, [](const std::string& name) { return !name.ends_with(kSafetensorsSuffix); });
+  if (names.empty() && is_dcp) {
+    refuse_file(path,
+                "it has torch.distributed.checkpoint's own format. Convert it with `python -m "
+                "torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE`");
+  }
   if (names.empty()) {
     refuse_file(path,
                 "it is a folder with no safetensors file, pytorch_model.bin or index of them");
@@ -201,6 +210,8 @@ Saved open_saved(const Path& path) {
   return saved;
 }
 
-WeightsSourcePtr open_weights(const Path& path) { return open_saved(path).weights; }
+WeightsSourcePtr open_weights(const Path& path, const std::string& prefix) {
+  return open_saved(path).weights_for(prefix);
+}
 
 }  // namespace lockstep::internal

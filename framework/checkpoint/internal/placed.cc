@@ -121,7 +121,7 @@ LoadReport CheckpointReader::check_weights(const LoadOptions& options) {
   options_ = options;
   const std::vector<HeldTensor> held = held_weights_of(job_);
   together([&] {
-    match_ = match_weights(job_.module, held, saved_.weights, options);
+    match_ = match_weights(job_.module, held, saved_.weights_for(options.prefix), options);
     match_.verify(held);
   });
   return match_.report;

@@ -23,10 +23,12 @@ void collect_weights(const c10::IValue& dictionary, const std::string& prefix, c
     if (name.size() > kLongestName) {
       refuse_file(saved.path, fmt::format("it has a name of over {} bytes", kLongestName));
     }
-    if (value.isTensor()) {
-      weights[name] = saved.stand_ins.stored(value.toTensor());
-    } else {
+    if (!value.isTensor()) {
       collect_weights(value, name + ".", saved, weights);
+    } else if (const std::string why = saved.stand_ins.refusal(value.toTensor()); !why.empty()) {
+      weights.unreadable[name] = fmt::format("{} Its name is {}.", why, name);
+    } else {
+      weights[name] = saved.stand_ins.stored(value.toTensor());
     }
   }
 }
@@ -57,6 +59,11 @@ StoredTensor StandIns::stored(const at::Tensor& tensor) const {
   return entry->stored;
 }
 
+std::string StandIns::refusal(const at::Tensor& tensor) const {
+  const Entry* entry = find(tensor);
+  return entry == nullptr ? "" : entry->refusal;
+}
+
 c10::IValue StandIns::read(const c10::IValue& value) const {
   return map_tensors(value, [this](const at::Tensor& tensor) -> c10::IValue {
     const Entry* entry = find(tensor);
@@ -79,6 +86,17 @@ WeightsSourcePtr Saved::weights_in(const State& dictionary) const {
       dictionary.contains(kWeightsKey) ? dictionary.get<State>(kWeightsKey) : dictionary;
   collect_weights(top.value(), "", *this, *found);
   return found;
+}
+
+WeightsSourcePtr Saved::weights_for(const std::string& prefix) const {
+  const auto has_any = [start = dotted(prefix)](const WeightsSource& source) {
+    return std::ranges::any_of(source.names(),
+                               [&](const std::string& name) { return name.starts_with(start); });
+  };
+  if (prefix.empty() || !is_checkpoint() || has_any(*weights)) return weights;
+  const auto all = std::make_shared<WeightsSource>();
+  collect_weights(contents.value(), "", *this, *all);
+  return has_any(*all) ? all : weights;
 }
 
 State Saved::read(bool all) const {

@@ -22,6 +22,8 @@ class StandIns {
 
   /// Any other tensor is taken as one in memory. Throws CheckpointError for an unreadable one.
   StoredTensor stored(const at::Tensor& tensor) const;
+  /// Empty unless the tensor is unreadable.
+  std::string refusal(const at::Tensor& tensor) const;
   /// A copy of `value` with each stand-in verified and read. An unreadable one becomes None.
   c10::IValue read(const c10::IValue& value) const;
   /// Of those that can be read, in the order in which they were added.
@@ -58,6 +60,8 @@ struct Saved {
 
   /// The tensors in nested dictionaries, under dotted names: those of "state_dict" if there is one.
   WeightsSourcePtr weights_in(const State& dictionary) const;
+  /// `weights`, or those of the whole file if `prefix` leads only to some beside "state_dict".
+  WeightsSourcePtr weights_for(const std::string& prefix) const;
   /// A copy of `contents` with its tensors read. Unless `all`, the weights and the optimizers'
   /// state are still stand-ins.
   State read(bool all) const;

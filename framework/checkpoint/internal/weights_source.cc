@@ -18,4 +18,10 @@ at::Tensor WeightsSource::read(const std::string& name, const Part& part) const 
   return at(name).read(part);
 }
 
+std::string dotted(std::string prefix) {
+  if (!prefix.empty() && std::isalnum(static_cast<unsigned char>(prefix.back())) != 0)
+    prefix += '.';
+  return prefix;
+}
+
 }  // namespace lockstep::internal

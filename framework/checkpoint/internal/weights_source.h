@@ -29,6 +29,9 @@ class WeightsSource {
   /// checksums, it first verifies those that cover them.
   at::Tensor read(const std::string& name, const Part& part) const;
 
+  /// Tensors that are in the file but not among the names, each with the message that refuses it.
+  std::map<std::string, std::string> unreadable;
+
  private:
   std::vector<std::string> names_;
   std::unordered_map<std::string, StoredTensor> tensors_;
@@ -36,7 +39,10 @@ class WeightsSource {
 
 using WeightsSourcePtr = std::shared_ptr<const WeightsSource>;
 
-/// Those of open_saved.
-WeightsSourcePtr open_weights(const std::filesystem::path& path);
+/// "model." for "model", which is not meant to take "model_ema" too.
+std::string dotted(std::string prefix);
+
+/// Those of open_saved, among which `prefix` is to choose.
+WeightsSourcePtr open_weights(const std::filesystem::path& path, const std::string& prefix = "");
 
 }  // namespace lockstep::internal
