@@ -27,6 +27,9 @@ TEST(Undecided, TheOptionThatIsNamedSettlesIt) {
            {script("torchrun $ARGS t.py"),
             "--set ARGS=VALUE",
             {.variables = {{"ARGS", "--nproc-per-node 2"}}}},
+           {script("if [ \"$1\" = a ]; then torchrun --nproc-per-node 2 t.py; fi"),
+            "after --",
+            {.arguments = {"a"}}},
            {script("$START t.py"), "--set START=VALUE", {.variables = {{"START", "deepspeed"}}}},
            {script("torchrun --nproc-per-node $2 t.py"), "after --", {.arguments = {"a", "2"}}},
            {script("torchrun --nproc-per-node 2 --master-port 1 --master-addr big7 t.py"),
@@ -69,6 +72,22 @@ TEST(Undecided, AFailureBehindSomethingUnknownIsNotCertain) {
   EXPECT_THAT(outcome(script("for h in $(./hosts); do " + lonely + " & done")),
               IsUnknown("How often the loop"));
   EXPECT_THAT(outcome("#!/bin/bash\n#SBATCH -t 5\nsrun " + lonely), IsUnknown("--sbatch"));
+}
+
+TEST(Undecided, AVariableThatOnlyPreparesATaskLeavesNothingOpen) {
+  EXPECT_EQ(outcome(script("srun bash -c '$ACTIVATE && python t.py'")), "1+1");
+  EXPECT_THAT(outcome(script("srun bash -c 'python t.py && $START'")), IsUnknown("$START"));
+  EXPECT_THAT(outcome(script("srun $START\nsrun python t.py")), IsUnknown("$START"));
+}
+
+TEST(Undecided, AManifestWithTooManyEntriesIsNotParsed) {
+  const auto manifest = [](const std::string& filler) {
+    std::string text = "apiVersion: v1\nkind: List\nitems: [\n";
+    for (int i = 0; i < 120'000; ++i) text += filler;
+    return outcome(text + "]\n");
+  };
+  EXPECT_THAT(manifest("1,"), IsUnknown("limit of 120000"));
+  EXPECT_THAT(manifest("# a, b\n"), IsUnknown("No document"));
 }
 
 TEST(Undecided, WhatIsNotSimulatedIsNotBlamed) {

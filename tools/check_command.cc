@@ -78,7 +78,8 @@ Report simulate_trial(const CheckArguments& arguments, const JobFile& job, const
     report.message.insert(
         report.message.starts_with(prefix) ? prefix.size() : 0,
         fmt::format("{}:{}: ", arguments.file, line_to_change(job, report.message)));
-    if (!arguments.devices && report.message.find("devices=") != std::string::npos) {
+    if (!arguments.devices && trial.doubt.empty() &&
+        report.message.find("devices=") != std::string::npos) {
       report.message += "\nThe program is taken to want every GPU. If it does not, add --devices.";
     }
   }

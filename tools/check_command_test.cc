@@ -170,6 +170,16 @@ TEST(Check, MoreRanksThanGpusIsBrokenWhereTheyFormOneJob) {
   EXPECT_EQ(check({script(request + "srun python t.py")})["verdict"], "unknown");
 }
 
+TEST(Check, ABinaryThatMayBeNoTrainerIsNotBlamed) {
+  for (const char* job : {"#SBATCH -n1 --gres=gpu:2\n./solve",
+                          "#SBATCH -N2 --ntasks-per-node=1 --gres=gpu:2\nsrun ./launch",
+                          "#SBATCH -N1 -n4 --gres=gpu:2\nmpirun build/solve"}) {
+    EXPECT_EQ(check({script(job)})["verdict"], "unknown") << job;
+    EXPECT_EQ(check({.file = script(job), .devices = "2"})["verdict"], "broken") << job;
+  }
+  EXPECT_EQ(check({script("#SBATCH -N1 -n2 --gres=gpu:2\nsrun ./solve")})["world_size"], 2);
+}
+
 TEST(Check, RanksThatAreToldToDoWithoutNcclMayShareAGpu) {
   const std::string launch = "#SBATCH --gres=gpu:1\ntorchrun --nproc-per-node 2 t.py ";
   for (const char* arguments : {"--backend gloo", "--backend=GLOO", "device=cpu", "--no-cuda"})

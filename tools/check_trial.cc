@@ -45,8 +45,8 @@ class Planner {
       start_own_workers();
     } else if (job_.program_kind != test::ProgramKind::kCompiled) {
       stand_in_for_any_program();
-    } else if (gpu_counts_.size() == 1 && !trial_.on_cpu) {
-      trial_.devices = std::to_string(most_gpus());
+    } else {
+      stand_in_for_trainer();
     }
     if (under_mpi() && !arguments_.devices && !env_.contains("MASTER_ADDR")) supply_main_address();
     if (gpu_counts_.size() > 1 && gpu_counts_.contains(0) && trial_.doubt.empty()) {
@@ -100,6 +100,16 @@ class Planner {
       process.env["NODE_RANK"] = std::to_string(tasks++);
     if (!trial_.num_nodes) trial_.num_nodes = tasks;
     if (tasks > 1) supply_main_address();
+  }
+
+  /// A binary may as well drive all its GPUs from one process, or share one among many.
+  void stand_in_for_trainer() {
+    if (gpu_counts_.size() == 1 && !trial_.on_cpu) trial_.devices = std::to_string(most_gpus());
+    const std::string name = internal::lower_case(job_.program.substr(job_.program.rfind('/') + 1));
+    if (name.find("train") != std::string::npos || arguments_.num_nodes || !trial_.doubt.empty())
+      return;
+    trial_.doubt = fmt::format("That holds only if {} is a Trainer. If it is, add --devices {}.",
+                               job_.program, std::max(most_gpus(), 1));
   }
 
   void stand_in_for_any_program() {

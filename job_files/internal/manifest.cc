@@ -34,7 +34,20 @@ struct Object {
   Field root;
 };
 
+/// The parser takes microseconds for each value, and cannot be stopped on its way.
+void limit_entries(std::string_view text) {
+  constexpr int64_t kMaxEntries = 120'000;
+  int64_t entries = 0;
+  for (const std::string_view line : lockstep::internal::split(text, '\n')) {
+    const std::string_view rest = lockstep::internal::trim(line);
+    if (!rest.empty() && !rest.starts_with('#')) entries += 1 + std::ranges::count(rest, ',');
+  }
+  if (entries > kMaxEntries)
+    cannot_tell(0, "The manifest is above the limit of {} lines and commas.", kMaxEntries);
+}
+
 std::vector<Object> read_objects(const std::string& text) {
+  limit_entries(text);
   std::vector<YAML::Node> documents;
   try {
     documents = YAML::LoadAll(text);

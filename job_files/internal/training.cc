@@ -39,9 +39,12 @@ bool names_training(const Start& start) {
 
 [[noreturn]] void refuse_for_lack_of_program(const Surroundings& world) {
   if (world.at.failed_exit == 0) {
+    const std::string& tested = world.at.tested;
     throw Refusal(0,
-                  "The job starts no program that could be the training. If a file that it sources "
-                  "does, put that beside it.",
+                  "The job starts no program that could be the training. " +
+                      (tested.empty() ? "If a file that it sources does, put that beside it."
+                                      : fmt::format("That may be because {}. {}", *doubt(tested),
+                                                    how_to_settle(tested))),
                   Certainty::kNoProgram);
   }
   throw Refusal(
@@ -74,9 +77,13 @@ const Start& pick_training(const std::vector<Start>& starts, Surroundings& world
         &start == best || start.by_agents || (start.by_launcher() && !best->by_agents);
     if (rival && start.condition)
       require_known(outcome_of(*start.condition), "Whether this runs", start.line);
+    // As in srun bash -c '$ACTIVATE && python run.py'.
+    const bool prepares = &start < best && start.by_launcher() && start.line == best->line &&
+                          start.command.size() == 1 && is_mark(start.command.front().text) &&
+                          kind_of(*best) == ProgramKind::kPython;
     // What cannot be seen may be the training, unless something else plainly is.
     const bool plain =
-        best->by_agents ||
+        best->by_agents || prepares ||
         (best->unseen.empty() && (best->runs.size() > start.runs.size() || names_training(*best)));
     if (!start.unseen.empty() &&
         (&start == best || !plain ||
