@@ -132,6 +132,9 @@ TEST(Accelerate, TheCommandLineOverrulesTheConfiguration) {
   EXPECT_EQ(outcome_among(files, script(launch + "--fsdp_version 2 t.py")), "2");
   EXPECT_EQ(outcome_among(files, script(launch + "--num_processes 1 t.py")), "1");
   EXPECT_THAT(outcome(script(launch + "t.py")), IsUnknown("not beside this file"));
+  EXPECT_THAT(outcome_among({{"a.yaml", "lr: 0.1\n"}}, script(launch + "t.py")),
+              IsUnknown("lacks num_processes"));
+  EXPECT_EQ(outcome_among({{"a.yaml", "distributed_type: 'NO'\n"}}, script(launch + "t.py")), "1");
 }
 
 TEST(Accelerate, OneMachineRankForAllIsRefusedInItsOwnWords) {

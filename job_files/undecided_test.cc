@@ -30,6 +30,12 @@ TEST(Undecided, TheOptionThatIsNamedSettlesIt) {
            {script("if [ \"$1\" = a ]; then torchrun --nproc-per-node 2 t.py; fi"),
             "after --",
             {.arguments = {"a"}}},
+           {script("N=1; [ $SLURM_JOB_PARTITION = big ] && N=2\ntorchrun --nproc-per-node $N t.py"),
+            "condition on line 3",
+            {.sbatch_options = "-p big"}},
+           {script("N=1; [ $SLURM_CLUSTER_NAME = big ] && N=2\ntorchrun --nproc-per-node $N t.py"),
+            "condition on line 3",
+            {.variables = {{"SLURM_CLUSTER_NAME", "big"}}}},
            {script("$START t.py"), "--set START=VALUE", {.variables = {{"START", "deepspeed"}}}},
            {script("torchrun --nproc-per-node $2 t.py"), "after --", {.arguments = {"a", "2"}}},
            {script("torchrun --nproc-per-node 2 --master-port 1 --master-addr big7 t.py"),
@@ -83,10 +89,10 @@ TEST(Undecided, AVariableThatOnlyPreparesATaskLeavesNothingOpen) {
 TEST(Undecided, AManifestWithTooManyEntriesIsNotParsed) {
   const auto manifest = [](const std::string& filler) {
     std::string text = "apiVersion: v1\nkind: List\nitems: [\n";
-    for (int i = 0; i < 120'000; ++i) text += filler;
+    for (int i = 0; i < 75'000; ++i) text += filler;
     return outcome(text + "]\n");
   };
-  EXPECT_THAT(manifest("1,"), IsUnknown("limit of 120000"));
+  EXPECT_THAT(manifest("1,"), IsUnknown("limit of 75000"));
   EXPECT_THAT(manifest("# a, b\n"), IsUnknown("No document"));
 }
 

@@ -180,6 +180,15 @@ TEST(Check, ABinaryThatMayBeNoTrainerIsNotBlamed) {
   EXPECT_EQ(check({script("#SBATCH -N1 -n2 --gres=gpu:2\nsrun ./solve")})["world_size"], 2);
 }
 
+TEST(Check, TheFirstNodeMayCallItselfLocalhost) {
+  const std::string job =
+      "#SBATCH -N2 --gres=gpu:2\nexport h=$(hostname)\n"
+      "srun bash -c '[ $SLURM_NODEID = $OWN ] && h=localhost\n"
+      "torchrun --nnodes 2 --nproc-per-node 2 --node-rank $SLURM_NODEID --master-addr $h t.py'";
+  EXPECT_EQ(check({.file = script(job), .variables = {"OWN=0"}})["verdict"], "works");
+  EXPECT_EQ(check({.file = script(job), .variables = {"OWN=1"}})["verdict"], "broken");
+}
+
 TEST(Check, RanksThatAreToldToDoWithoutNcclMayShareAGpu) {
   const std::string launch = "#SBATCH --gres=gpu:1\ntorchrun --nproc-per-node 2 t.py ";
   for (const char* arguments : {"--backend gloo", "--backend=GLOO", "device=cpu", "--no-cuda"})

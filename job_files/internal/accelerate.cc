@@ -49,10 +49,15 @@ Options configured(const Agent& agent, size_t nodes, Surroundings& world) {
           "not.";
     }
     options.add({"rdzv-backend", {"static"}, agent.line});
-    options.add({"num-processes",
-                 {options.text("num-processes").value_or("1")},
-                 options.line("num-processes")});
+    if (options.find("num-processes") == nullptr && options.text("distributed-type") == "NO")
+      options.add({"num-processes", {"1"}, file->first_line});
     options.add(given);
+    if (options.find("num-processes") == nullptr) {
+      // The file may be another of the same name.
+      cannot_tell(file->first_line,
+                  "If this is accelerate's configuration, it lacks num_processes, which accelerate "
+                  "then needs as --num_processes.");
+    }
     return options;
   }
   if (path != nullptr && given.find("num-processes") == nullptr) {

@@ -83,6 +83,13 @@ Allocation submit_to_slurm(const Options& options, const JobFileOptions& setting
 
   const Resources r(options);
   if (settings.cluster) return allocation;
+  Variables& env = allocation.batch.env;
+  for (const char* name : {"SLURM_CLUSTER_NAME", "SLURM_JOB_PARTITION"})
+    env[name] = held_by(unknown(fmt::format("${}", name)), name);
+  if (const Option* partition = options.find("partition");
+      partition != nullptr && partition->values.front().find(',') == std::string::npos) {
+    env["SLURM_JOB_PARTITION"] = partition->values.front();
+  }
   if (!r.min_nodes && r.hosts.empty() && !r.tasks_per_node &&
       (r.tasks > 1 || (r.gpus > 4 && !settings.gpus_per_node))) {
     allocation.doubt =

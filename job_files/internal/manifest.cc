@@ -36,7 +36,7 @@ struct Object {
 
 /// The parser takes microseconds for each value, and cannot be stopped on its way.
 void limit_entries(std::string_view text) {
-  constexpr int64_t kMaxEntries = 120'000;
+  constexpr int64_t kMaxEntries = 75'000;
   int64_t entries = 0;
   for (const std::string_view line : lockstep::internal::split(text, '\n')) {
     const std::string_view rest = lockstep::internal::trim(line);

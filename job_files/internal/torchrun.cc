@@ -299,6 +299,11 @@ std::vector<ProcessSpec> start_workers(const std::vector<Agent>& agents, const C
   }
 
   const Settings& first = group.front();
+  // The first node may call itself localhost, where the others name it.
+  const std::string& static_host =
+      std::ranges::find_if(group.begin(), group.end() - 1, [](const Settings& s) {
+        return !is_loopback(s.host);
+      })->host;
   int port = first.is_static && first.port != 0 ? first.port : 41000;
   while (std::ranges::count(cluster.ports_in_use, port) > 0) ++port;
   std::vector<ProcessSpec> workers;
@@ -308,7 +313,7 @@ std::vector<ProcessSpec> start_workers(const std::vector<Agent>& agents, const C
     ProcessSpec worker = s.agent->process;
     Variables& env = worker.env;
     env["WORLD_SIZE"] = std::to_string(world_size);
-    env["MASTER_ADDR"] = first.is_static ? first.host : first_host;
+    env["MASTER_ADDR"] = first.is_static ? static_host : first_host;
     env["MASTER_PORT"] = std::to_string(port);
     const bool deepspeed = s.agent->launcher == "deepspeed";
     env[deepspeed ? "LOCAL_SIZE" : "LOCAL_WORLD_SIZE"] = std::to_string(s.workers);

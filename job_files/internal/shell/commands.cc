@@ -7,6 +7,7 @@
 
 #include "lockstep/framework/internal/text.h"
 #include "lockstep/job_files/internal/shell/conditions.h"
+#include "lockstep/job_files/internal/shell/filters.h"
 #include "lockstep/job_files/internal/shell/shell.h"
 
 namespace lockstep::test::launchers {
@@ -32,6 +33,12 @@ std::vector<std::string> texts_of(const Words& words) {
 bool declares(std::string_view name) {
   return name == "export" || name == "declare" || name == "typeset" || name == "local" ||
          name == "readonly";
+}
+
+/// Such a command is run to learn whether it fails.
+bool probes(std::string_view name) {
+  return name == "command" || name == "type" || name == "hash" || name == "which" ||
+         name == "ping" || name == "nc" || name == "pgrep";
 }
 
 }  // namespace
@@ -63,6 +70,15 @@ std::optional<std::string> Shell::assign(const Word& word) {
       if (line.kind != Statement::Kind::kCommand) items.push_back(unknown(value));
       for (Word& item : expand(line, 0)) items.push_back(std::move(item.text));
     }
+    if (std::ranges::any_of(items, [](const std::string& item) {
+          return item.starts_with('[') && item.find("]=") != std::string::npos;
+        })) {
+      items = {unknown(word.text)};
+    }
+  } else if (scope_.variables[name].integer) {
+    const std::string before = items.empty() ? "0" : items.front();
+    items = {expander(word.line).arithmetic(
+        fmt::format("{} + ({})", before, value.empty() ? "0" : value))};
   } else {
     items.resize(std::max<size_t>(items.size(), 1));
     items.front() += expander(word.line).text(value);
@@ -109,8 +125,10 @@ void Shell::declare(const Words& raw) {
   if (command == "export" && has(on, "n")) off += 'x';
   const bool is_local = is_declare && !has(on, "g") && !hidden_.empty();
 
-  const auto hide = [&](const std::string& name) {
-    if (is_local) hidden_.back().emplace(name, scope_.variables[name]);
+  const auto introduce = [&](const std::string& name) {
+    Scope::Variable& variable = scope_.variables[name];
+    if (is_local) hidden_.back().emplace(name, variable);
+    variable.integer = !has(off, "i") && (variable.integer || has(on, "i"));
   };
   const auto mark = [&](const std::string& name, bool assigned) {
     Scope::Variable& variable = scope_.variables[name];
@@ -120,14 +138,14 @@ void Shell::declare(const Words& raw) {
   };
   for (const Word& word : rest) {
     if (assignment_length(word.text) > 0) {
-      hide(word.text.substr(0, name_length(word.text)));
+      introduce(word.text.substr(0, name_length(word.text)));
       mark(*assign(word), /*assigned=*/true);
       continue;
     }
     for (const std::string& text : expander(word.line).fields(word.text)) {
       const std::string name = text.substr(0, name_length(text));
       if (name.empty()) continue;
-      hide(name);
+      introduce(name);
       if (name.size() < text.size()) scope_.set(name, {text.substr(name.size() + 1)});
       mark(name, /*assigned=*/name.size() < text.size());
     }
@@ -168,6 +186,7 @@ Shell::Status Shell::command(const Statement& statement, Streams& io) {
   std::optional<Status> status = builtin(statement, words, io);
   if (!status) {
     const bool replaces_shell = words.front().text == "exec" && words.size() > 1;
+    if (probes(words.front().text)) status = Status::kUnknown;
     io.output += runner_({std::move(words), &scope_, io.input, background_});
     if (replaces_shell) jump_ = Jump::kExit;
   }
@@ -202,6 +221,13 @@ std::optional<Shell::Status> Shell::builtin(const Statement& statement, const Wo
     const bool fails = lockstep::internal::parse_integer(texts.back()).value_or(0) != 0;
     if (jump_ == Jump::kExit && fails && !world_.at.condition)
       world_.at.failed_exit = statement.line;
+    if (jump_ == Jump::kReturn && texts.back() != "0")
+      return fails ? Status::kFalse : Status::kAssumed;
+  } else if (name == "printf" && arguments.size() > 2 && arguments.front() == "-v") {
+    std::vector<std::string> plain(arguments.begin() + 1, arguments.end());
+    plain.front() = name;
+    scope_.set(arguments[1],
+               {run_filter(plain, "", world_.budget, statement.line).value_or(unknown(name))});
   } else if (name == "unset") {
     for (const std::string& variable : arguments) {
       if (!scope_.variables[variable].readonly) scope_.variables.erase(variable);
@@ -215,9 +241,11 @@ std::optional<Shell::Status> Shell::builtin(const Statement& statement, const Wo
   } else if (name == "set" && !arguments.empty() && arguments.front() == "--") {
     scope_.arguments.assign(arguments.begin() + 1, arguments.end());
   } else if (name == "set") {
-    for (const std::string& flags : arguments) {
+    for (size_t i = 1; i < texts.size(); ++i) {
+      const std::string& flags = texts[i];
       if (matches("[-+]*a*", flags) && !flags.starts_with("--"))
         scope_.export_all = flags[0] == '-';
+      if (flags == "allexport") scope_.export_all = texts[i - 1].starts_with('-');
     }
   } else if (name == "eval") {
     io.output += run(fmt::format("{}", fmt::join(arguments, " ")), statement.line);
@@ -232,12 +260,15 @@ Shell::Status Shell::call(const Statement& function, const Words& words, Streams
   auto outer = std::exchange(scope_.arguments, texts_of(words));
   scope_.arguments.erase(scope_.arguments.begin());
   hidden_.emplace_back();
-  execute(function, io);
+  const bool may_have_jumped = std::exchange(may_have_jumped_, false);
+  Status status = execute(function, io);
+  if (may_have_jumped_) status = Status::kUnknown;
+  may_have_jumped_ |= may_have_jumped;
   for (auto& [name, variable] : hidden_.back()) scope_.variables[name] = std::move(variable);
   hidden_.pop_back();
   if (jump_ == Jump::kReturn) jump_ = Jump::kNone;
   scope_.arguments = std::move(outer);
-  return Status::kAssumed;
+  return status;
 }
 
 Shell::Status Shell::test(std::span<const std::string> words, int line) {

@@ -11,6 +11,7 @@ namespace {
 std::optional<bool> compare(const std::string& left, const std::string& relation,
                             const std::string& right, bool patterns) {
   if (relation == "=" || relation == "==" || relation == "!=") {
+    if (depends_on_host_name(left, right)) return std::nullopt;
     return (patterns ? matches(right, left) : left == right) == (relation != "!=");
   }
   const auto a = lockstep::internal::parse_integer<int64_t>(left);
@@ -26,6 +27,11 @@ std::optional<bool> compare(const std::string& left, const std::string& relation
 }
 
 }  // namespace
+
+bool depends_on_host_name(const std::string& one, const std::string& other) {
+  const auto is_made_up = [](const std::string& text) { return matches("node[0-9]*", text); };
+  return is_made_up(one) != is_made_up(other) && !one.empty() && !other.empty() && other != "*";
+}
 
 std::optional<bool> evaluate_condition(std::span<const std::string> words, bool patterns) {
   if (words.size() > kMaxNesting || std::ranges::count(words, "(") > 0) return std::nullopt;

@@ -11,4 +11,8 @@ namespace lockstep::test::launchers {
 /// right side of == is a pattern.
 std::optional<bool> evaluate_condition(std::span<const std::string> words, bool patterns);
 
+/// Whether just one of the two is a node's name. Those are made up, so a script that tells sites
+/// apart by their host names may go either way.
+bool depends_on_host_name(const std::string& one, const std::string& other);
+
 }  // namespace lockstep::test::launchers

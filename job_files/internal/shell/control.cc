@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "lockstep/job_files/internal/shell/conditions.h"
 #include "lockstep/job_files/internal/shell/shell.h"
 
 namespace lockstep::test::launchers {
@@ -14,6 +15,13 @@ namespace {
 
 std::string uncounted(int line) {
   return fmt::format("How often the loop on line {} runs cannot be known.", line % kLinesPerFile);
+}
+
+bool assigns(const Statement& statement) {
+  if (statement.kind != Kind::kCommand || statement.words.empty()) return false;
+  const std::string_view first = statement.words.front().text;
+  return first == "export" ||
+         (statement.words.size() == 1 && first.substr(name_length(first)).starts_with('='));
 }
 
 }  // namespace
@@ -133,7 +141,11 @@ Shell::Status Shell::pipeline(const Statement& statement, Streams& io) {
 }
 
 Shell::Status Shell::and_or(const Statement& statement, Streams& io) {
-  const Status left = chosen(execute(statement.children[0], io), statement.line);
+  Status left = execute(statement.children[0], io);
+  // A script that has a value ready for a failure reckons with one.
+  if (left == Status::kAssumed && statement.kind == Kind::kOr && assigns(statement.children[1]))
+    left = Status::kUnknown;
+  left = chosen(left, statement.line);
   if (jump_ != Jump::kNone) return left;
   if (left == Status::kUnknown) return either(statement.children[1], {}, statement.line, io);
   if ((left == Status::kFalse) == (statement.kind == Kind::kAnd)) return left;
@@ -232,15 +244,22 @@ Shell::Status Shell::case_of(const Statement& statement, Streams& io) {
   const std::string written = words.text(statement.words[0].text);
   const std::string subject = with_unset_as_empty(written);
   world_.at.tested = subject == written ? "" : written;
+  std::optional<int> open_arm;
   for (const Statement& arm : statement.children) {
-    if (has_unknown(subject)) {
-      either(arm, {}, arm.line, io);
-      if (chosen(Status::kUnknown, arm.line) == Status::kTrue) break;
-    } else if (std::ranges::any_of(arm.words, [&](const Word& pattern) {
-                 return matches(words.text(pattern.text), subject);
-               })) {
-      return execute(arm, io);
+    bool open = false;
+    for (const Word& pattern : arm.words) {
+      const std::string text = words.text(pattern.text);
+      if (has_unknown(subject) || depends_on_host_name(subject, text)) {
+        open = true;
+      } else if (matches(text, subject)) {
+        return open_arm ? either({}, arm, *open_arm, io) : execute(arm, io);
+      }
     }
+    if (!open) continue;
+    either(arm, {}, arm.line, io);
+    const Status taken = chosen(Status::kUnknown, arm.line);
+    if (taken == Status::kTrue) break;
+    if (taken == Status::kUnknown) open_arm = arm.line;
   }
   return Status::kAssumed;
 }

@@ -19,7 +19,8 @@ struct Scope {
     std::vector<std::string> items;  ///< A plain variable has one, and a declared one none.
     bool exported = false;
     bool readonly = false;
-    int line = 0;  ///< Of the last assignment, or 0 if it was inherited.
+    bool integer = false;  ///< declare -i
+    int line = 0;          ///< Of the last assignment, or 0 if it was inherited.
     bool operator==(const Variable&) const = default;
   };
 

@@ -65,6 +65,11 @@ TEST(Shell, PrintsWhatBashPrints) {
           R"sh(set -- --a 1 --b 2; while [ $# -gt 0 ]; do case $1 in --b) echo $2;; esac; shift 2; done)sh",
           R"sh(h=(a b); echo "$(IFS=,; echo "${h[*]}")"; l=0,1; o=$IFS; IFS=,; g=($l); IFS=$o; echo ${#g[@]} $l)sh",
           R"sh(set -- a b c; echo "${@:2}")sh",
+          R"sh(declare -i n=2*3; n+=1; echo $n; n=n*2; echo $n; printf -v m '%d-%s' $n a; echo $m)sh",
+          R"sh(f() { return $1; }; f 1 || echo a; f 0 && echo b; if f 2; then echo c; fi)sh",
+          R"sh(echo $(case b in a) echo 1;; (b) echo 2;; esac) "$(echo case 3)" $(case=4; echo $case))sh",
+          R"sh(big() { [ $1 -gt 2 ]; }; big 1 && echo a; big 3 && echo b)sh",
+          "x=$(cat <<'E'\n) it's\nE\n); echo \"$x\" $(cat <<< a) # it's",
           "echo before\nexit\nnotes (that bash never reads",
           ": <<EOF\necho inside\nEOF\necho after; echo hidden >/dev/null; exit; echo never",
       }) {
@@ -78,7 +83,8 @@ TEST(Shell, ExportsWhatBashExports) {
       "declare",    "declare -r", "declare -rx", "declare -x", "declare +x",
       "declare -g", "declare -p", "typeset -r",  "typeset -xr"};
   std::string script;
-  for (const std::string before : {"export A=1", "A=1", "unset A", "set -a; A=1"}) {
+  for (const std::string before :
+       {"export A=1", "A=1", "unset A", "set -a; A=1", "set -o allexport; A=1"}) {
     for (const std::string& command : commands) {
       for (const std::string word : {"A", "A=2", R"("A=2")"}) {
         const std::string line = fmt::format("{} {} >/dev/null 2>&1", command, word);
@@ -130,6 +136,17 @@ TEST(Shell, WhatWasNotRunStaysUnknownThroughLaterSteps) {
               Optional(HasSubstr("$(cat count)")));
   EXPECT_THAT(doubt(followed("if [ -f x ]; then n=1; else n=2; fi; echo $n")),
               Optional(HasSubstr("condition on line 1")));
+}
+
+TEST(Shell, WhatDependsOnTheSiteIsNotDecided) {
+  for (const std::string script :
+       {"command -v box || n=2", "which box && n=2", "./probe || n=2", "./probe || export n=2",
+        "f() { [ -d x ] && return 0; return 1; }; f || n=2",
+        "case $HOSTNAME in big*) n=2;; *) n=3;; esac", "[[ $HOSTNAME == *big* ]] && n=2",
+        "declare -A g=([a]=1 [b]=2); n=${g[b]}"}) {
+    EXPECT_TRUE(has_unknown(followed("n=1; { " + script + "; } >/dev/null; echo $n"))) << script;
+  }
+  EXPECT_EQ(followed("cd x >/dev/null && n=2; [ $HOSTNAME = node0 ] && echo $n"), "2\n");
 }
 
 TEST(Shell, BranchesThatAgreeOrExitLeaveAValueKnown) {

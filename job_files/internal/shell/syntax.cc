@@ -21,6 +21,26 @@ void check_depth(int depth, int line) {
     cannot_tell(line, "The script nests more than {} levels deep.", kMaxNesting);
 }
 
+/// Where the delimiter ends that closes the here-document whose "<<" is at `at`, if any does.
+size_t end_of_document(std::string_view text, size_t at) {
+  at = std::min(text.find_first_not_of("-\\'\" ", at + 2), text.size());
+  const std::string_view delimiter = text.substr(at, name_length(text.substr(at)));
+  while (!delimiter.empty() && (at = text.find('\n', at)) != kNone) {
+    at = std::min(text.find_first_not_of('\t', at + 1), text.size());
+    const std::string_view line = text.substr(at, text.find_first_of(")\n", at) - at);
+    if (line == delimiter) return at + line.size();
+  }
+  return kNone;
+}
+
+/// Whether a command starts with `keyword` at `at`, which is not the start of the text.
+bool starts_command(std::string_view text, size_t at, std::string_view keyword) {
+  if (!text.substr(at).starts_with(keyword)) return false;
+  const char before = text[text.find_last_not_of(" \t", at - 1)];
+  return std::string_view("(;\n").find(before) != kNone &&
+         name_length(text.substr(at)) == keyword.size();
+}
+
 size_t skip(std::string_view text, size_t at, int line, int depth) {
   if (std::isalnum(static_cast<unsigned char>(text[at])) != 0) return at + 1;
   check_depth(depth, line);
@@ -36,11 +56,20 @@ size_t skip(std::string_view text, size_t at, int line, int depth) {
   if (!dollar && std::string_view("'\"`(").find(open) == kNone) return at + 1;
 
   const char close = open == '(' ? ')' : open == '{' ? '}' : open;
+  const bool runs_commands = dollar && open == '(' && !text.substr(at).starts_with("$((");
+  int open_cases = 0;  // Their patterns end in a parenthesis that closes nothing.
   for (size_t i = at + (dollar ? 2 : 1); i < text.size();) {
     const char c = text[i];
-    if (c == close) return i + 1;
+    if (c == close && open_cases == 0) return i + 1;
+    if (runs_commands && starts_command(text, i, "case") && text.substr(i).starts_with("case "))
+      ++open_cases;
+    if (open_cases > 0 && starts_command(text, i, "esac")) --open_cases;
     if (open == '(' && c == '#' && std::isspace(static_cast<unsigned char>(text[i - 1])) != 0) {
       i = text.find('\n', i);
+      continue;
+    }
+    if (runs_commands && text.substr(i).starts_with("<<")) {
+      i = text.substr(i).starts_with("<<<") ? i + 3 : end_of_document(text, i);
       continue;
     }
     const bool literal =
