@@ -1,5 +1,6 @@
+#include <regex>
+
 #include <fmt/format.h>
-#include <nlohmann/json.hpp>
 
 #include "lockstep/framework/checkpoint/internal/weights_source.h"
 #include "lockstep/framework/checkpoint/weights.h"
@@ -14,14 +15,10 @@ namespace lockstep::tools {
 namespace {
 
 /// Transformers converts the weights to the dtype that the configuration names.
-std::string with_dtype(const std::string& config, const std::string& file,
-                       const std::string& dtype) {
-  auto settings = nlohmann::ordered_json::parse(config, nullptr, /*allow_exceptions=*/false);
-  internal::require(settings.is_object(), "--config", file, "a JSON object in UTF-8");
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    if (settings.contains(key)) settings[key] = dtype;
-  }
-  return settings.dump(2) + "\n";
+/// Python writes words such as Infinity there, so it cannot be read as JSON.
+std::string with_dtype(const std::string& config, const std::string& dtype) {
+  const std::regex setting(R"re(("(torch_)?dtype": ?")b?float[0-9]{2}")re");
+  return std::regex_replace(config, setting, "$1" + dtype + '"');
 }
 
 }  // namespace
@@ -47,7 +44,7 @@ int export_command(const ExportArguments& arguments, std::ostream& out) {
   }
   if (source.empty() && options.dtype && !one_file && files.exists(config)) source = config;
   std::string text = source.empty() ? "" : files.read(source);
-  if (!source.empty() && options.dtype) text = with_dtype(text, source, arguments.dtype);
+  if (!source.empty() && options.dtype) text = with_dtype(text, arguments.dtype);
   export_weights(arguments.checkpoint, target, options);
   if (!source.empty()) write_atomically(files, config, text);
 

@@ -228,6 +228,7 @@ TEST_F(Weights, InABadFileAreRefusedWithTheCause) {
       {put("8.safetensors", safetensors(std::string(100000, '['), 0)), "not a JSON object"},
       {put("9.safetensors", "version https://git-lfs.github.com/spec/v1\n"), "Git LFS"},
       {from_python("legacy.pt"), "before 1.6"},
+      {from_python("../v1-sharded.ckpt/index.pt"), "Give the folder"},
       {put("dcp/__0_0.distcp", "").parent_path(), "dcp_to_torch"},
       {at("two"), "several safetensors files"},
       {at("lone"), "one of several"},

@@ -58,7 +58,12 @@ Saved open_file(const Path& path) {
   const std::string start = file->read(0, std::min<int64_t>(file->size(), 64));
   if (start.empty()) file->refuse("it is empty");
   if (start.starts_with(kZipStart) || kZipStart.starts_with(start)) {
-    return with_weights(read_torch_file(file));
+    Saved saved = with_weights(read_torch_file(file));
+    if (saved.is_lockstep_checkpoint() && saved.contents.contains(kShardsKey) &&
+        saved.weights->names().empty()) {
+      file->refuse("it is the index of a sharded checkpoint. Give the folder");
+    }
+    return saved;
   }
   if (start.starts_with("version https://git-lfs")) {
     file->refuse("it is a Git LFS pointer, and not the weights. Run `git lfs pull`");
