@@ -27,6 +27,15 @@ TEST(Undecided, TheOptionThatIsNamedSettlesIt) {
            {script("torchrun $ARGS t.py"),
             "--set ARGS=VALUE",
             {.variables = {{"ARGS", "--nproc-per-node 2"}}}},
+           {script("if [ \"$1\" = a ]; then torchrun --nproc-per-node 2 t.py; fi"),
+            "after --",
+            {.arguments = {"a"}}},
+           {script("N=1; [ $SLURM_JOB_PARTITION = big ] && N=2\ntorchrun --nproc-per-node $N t.py"),
+            "condition on line 3",
+            {.sbatch_options = "-p big"}},
+           {script("N=1; [ $SLURM_CLUSTER_NAME = big ] && N=2\ntorchrun --nproc-per-node $N t.py"),
+            "condition on line 3",
+            {.variables = {{"SLURM_CLUSTER_NAME", "big"}}}},
            {script("$START t.py"), "--set START=VALUE", {.variables = {{"START", "deepspeed"}}}},
            {script("torchrun --nproc-per-node $2 t.py"), "after --", {.arguments = {"a", "2"}}},
            {script("torchrun --nproc-per-node 2 --master-port 1 --master-addr big7 t.py"),
@@ -71,6 +80,22 @@ TEST(Undecided, AFailureBehindSomethingUnknownIsNotCertain) {
   EXPECT_THAT(outcome("#!/bin/bash\n#SBATCH -t 5\nsrun " + lonely), IsUnknown("--sbatch"));
 }
 
+TEST(Undecided, AVariableThatOnlyPreparesATaskLeavesNothingOpen) {
+  EXPECT_EQ(outcome(script("srun bash -c '$ACTIVATE && python t.py'")), "1+1");
+  EXPECT_THAT(outcome(script("srun bash -c 'python t.py && $START'")), IsUnknown("$START"));
+  EXPECT_THAT(outcome(script("srun $START\nsrun python t.py")), IsUnknown("$START"));
+}
+
+TEST(Undecided, AManifestWithTooManyEntriesIsNotParsed) {
+  const auto manifest = [](const std::string& filler) {
+    std::string text = "apiVersion: v1\nkind: List\nitems: [\n";
+    for (int i = 0; i < 75'000; ++i) text += filler;
+    return outcome(text + "]\n");
+  };
+  EXPECT_THAT(manifest("1,"), IsUnknown("limit of 75000"));
+  EXPECT_THAT(manifest("# a, b\n"), IsUnknown("No document"));
+}
+
 TEST(Undecided, WhatIsNotSimulatedIsNotBlamed) {
   for (const auto& [text, cause] : std::vector<std::pair<std::string, std::string>>{
            {script("horovodrun -np 4 python t.py"), "not simulated"},
@@ -101,6 +126,30 @@ TEST(FilesBeside, AreSourcedAndStartedWithTheirArguments) {
               IsBroken("bad.sh:2: torchrun has no option"));
   EXPECT_THAT(outcome_among(files, script("bash other/job.sh")), IsUnknown("not beside"));
   EXPECT_THAT(outcome_among(files, script("bash job.sh")), IsUnknown("recurses too deeply"));
+}
+
+TEST(FilesBeside, AreNotTrustedOnceTheJobMayHaveChangedThem) {
+  const std::map<std::string, std::string> files = {
+      {"a.yaml", "distributed_type: MULTI_GPU\nnum_processes: 8\n"}};
+  const auto after = [&](const std::string& command) {
+    return outcome_among(files, script(command + "\naccelerate launch --config_file a.yaml t.py"));
+  };
+  EXPECT_EQ(after("cp a.yaml logs/a.yaml"), "8");
+  EXPECT_EQ(after("sed -i 's/: 8/: 2/' a.yaml"), "2");
+  for (const char* command : {"cp /site/two.yaml ./a.yaml", "python configure.py a.yaml",
+                              "./configure --out=a.yaml", "yq -i .num_processes=2 a.yaml"}) {
+    EXPECT_THAT(after(command), IsUnknown("what line 3 makes of a.yaml")) << command;
+  }
+  EXPECT_THAT(after("sed -Ei '/num/c num_processes: 2' a.yaml"), IsUnknown("sed"));
+}
+
+TEST(Functions, ReachAnotherShellOnlyIfExported) {
+  const std::string define = "go() { torchrun --nproc-per-node $1 t.py; }\n";
+  const std::string call = "srun -N1 -n1 bash -c 'go 2'";
+  EXPECT_EQ(outcome(script(define + "export -f go\n" + call)), "2");
+  EXPECT_EQ(outcome(script(define + "declare -fx go\n" + call)), "2");
+  EXPECT_EQ(outcome(script("set -a\n" + define + call)), "2");
+  EXPECT_EQ(outcome(script(define + call)), "1");
 }
 
 }  // namespace

@@ -170,6 +170,45 @@ TEST(Check, MoreRanksThanGpusIsBrokenWhereTheyFormOneJob) {
   EXPECT_EQ(check({script(request + "srun python t.py")})["verdict"], "unknown");
 }
 
+TEST(Check, ABinaryThatMayBeNoTrainerIsNotBlamed) {
+  for (const char* job : {"#SBATCH -n1 --gres=gpu:2\n./solve",
+                          "#SBATCH -N2 --ntasks-per-node=1 --gres=gpu:2\nsrun ./launch",
+                          "#SBATCH -N1 -n4 --gres=gpu:2\nmpirun build/solve"}) {
+    EXPECT_EQ(check({script(job)})["verdict"], "unknown") << job;
+    EXPECT_EQ(check({.file = script(job), .devices = "2"})["verdict"], "broken") << job;
+  }
+  EXPECT_EQ(check({script("#SBATCH -N1 -n2 --gres=gpu:2\nsrun ./solve")})["world_size"], 2);
+}
+
+TEST(Check, TheFirstNodeMayCallItselfLocalhost) {
+  const std::string job =
+      "#SBATCH -N2 --gres=gpu:2\nexport h=$(hostname)\n"
+      "srun bash -c '[ $SLURM_NODEID = $OWN ] && h=localhost\n"
+      "torchrun --nnodes 2 --nproc-per-node 2 --node-rank $SLURM_NODEID --master-addr $h t.py'";
+  EXPECT_EQ(check({.file = script(job), .variables = {"OWN=0"}})["verdict"], "works");
+  EXPECT_EQ(check({.file = script(job), .variables = {"OWN=1"}})["verdict"], "broken");
+}
+
+TEST(Check, RanksThatAreToldToDoWithoutNcclMayShareAGpu) {
+  const std::string launch = "#SBATCH --gres=gpu:1\ntorchrun --nproc-per-node 2 t.py ";
+  for (const char* arguments : {"--backend gloo", "--backend=GLOO", "device=cpu", "--no-cuda"})
+    EXPECT_EQ(check({script(launch + arguments)})["verdict"], "unknown") << arguments;
+  EXPECT_EQ(check({script(launch + "--backend nccl --cpu-offload")})["verdict"], "broken");
+}
+
+TEST(Check, WarnsOfAnAddressThatTheLauncherHoldsBack) {
+  const auto findings = [](const std::string& launcher) {
+    return check(
+               {script("#SBATCH -N2 --ntasks-per-node=2 --gres=gpu:2\n"
+                       "export MASTER_ADDR=$(hostname)\n" +
+                       launcher + " python t.py")})["findings"]
+        .dump();
+  };
+  EXPECT_THAT(findings("srun --export=NONE"), HasSubstr("srun does not pass it on"));
+  EXPECT_EQ(findings("srun --export=MASTER_ADDR"), "[]");
+  EXPECT_EQ(findings("srun"), "[]");
+}
+
 TEST(Check, AVariableNeedsANameAndAValue) {
   std::ostringstream out;
   EXPECT_THROW(check_command({.file = sample("tasks_per_node.sbatch"), .variables = {"A"}}, out),

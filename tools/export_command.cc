@@ -1,3 +1,5 @@
+#include <regex>
+
 #include <fmt/format.h>
 
 #include "lockstep/framework/checkpoint/internal/weights_source.h"
@@ -10,6 +12,16 @@
 #include "lockstep/tools/weights_commands.h"
 
 namespace lockstep::tools {
+namespace {
+
+/// Transformers converts the weights to the dtype that the configuration names.
+/// Python writes words such as Infinity there, so it cannot be read as JSON.
+std::string with_dtype(const std::string& config, const std::string& dtype) {
+  const std::regex setting(R"re(("(torch_)?dtype": ?")b?float[0-9]{2}")re");
+  return std::regex_replace(config, setting, "$1" + dtype + '"');
+}
+
+}  // namespace
 
 int export_command(const ExportArguments& arguments, std::ostream& out) {
   using Path = std::filesystem::path;
@@ -30,7 +42,9 @@ int export_command(const ExportArguments& arguments, std::ostream& out) {
       source.empty() && !one_file && !files.exists(config) && files.exists(own)) {
     source = own;
   }
-  const std::string text = source.empty() ? "" : files.read(source);
+  if (source.empty() && options.dtype && !one_file && files.exists(config)) source = config;
+  std::string text = source.empty() ? "" : files.read(source);
+  if (!source.empty() && options.dtype) text = with_dtype(text, arguments.dtype);
   export_weights(arguments.checkpoint, target, options);
   if (!source.empty()) write_atomically(files, config, text);
 

@@ -39,9 +39,12 @@ bool names_training(const Start& start) {
 
 [[noreturn]] void refuse_for_lack_of_program(const Surroundings& world) {
   if (world.at.failed_exit == 0) {
+    const std::string& tested = world.at.tested;
     throw Refusal(0,
-                  "The job starts no program that could be the training. If a file that it sources "
-                  "does, put that beside it.",
+                  "The job starts no program that could be the training. " +
+                      (tested.empty() ? "If a file that it sources does, put that beside it."
+                                      : fmt::format("That may be because {}. {}", *doubt(tested),
+                                                    how_to_settle(tested))),
                   Certainty::kNoProgram);
   }
   throw Refusal(
@@ -74,9 +77,13 @@ const Start& pick_training(const std::vector<Start>& starts, Surroundings& world
         &start == best || start.by_agents || (start.by_launcher() && !best->by_agents);
     if (rival && start.condition)
       require_known(outcome_of(*start.condition), "Whether this runs", start.line);
+    // As in srun bash -c '$ACTIVATE && python run.py'.
+    const bool prepares = &start < best && start.by_launcher() && start.line == best->line &&
+                          start.command.size() == 1 && is_mark(start.command.front().text) &&
+                          kind_of(*best) == ProgramKind::kPython;
     // What cannot be seen may be the training, unless something else plainly is.
     const bool plain =
-        best->by_agents ||
+        best->by_agents || prepares ||
         (best->unseen.empty() && (best->runs.size() > start.runs.size() || names_training(*best)));
     if (!start.unseen.empty() &&
         (&start == best || !plain ||
@@ -223,6 +230,24 @@ void note_hidden_gpus(JobFile& job) {
   }
 }
 
+/// Only NCCL needs a GPU for each rank.
+void note_other_backend(const Start& start, JobFile& job) {
+  const auto& processes = job.launch.processes;
+  const int node = processes.front().node;
+  const auto here = std::ranges::count(processes, node, &ProcessSpec::node);
+  const int gpus = job.starts_workers ? job.gpus_per_process : job.cluster.nodes[node].gpus;
+  if (!job.doubt.empty() || gpus == 0 || here <= gpus) return;
+  for (const Word& word : start.command) {
+    const std::string text = lockstep::internal::lower_case(word.text);
+    if (is_among(text.substr(text.find('=') + 1),
+                 "gloo cpu --cpu --use-cpu --use_cpu --no-cuda --no_cuda")) {
+      job.doubt =
+          fmt::format("{} is given {}, and without NCCL its ranks need no GPU of their own.",
+                      job.program, word.text);
+    }
+  }
+}
+
 }  // namespace
 
 void note_lines(const Options& options, JobFile& job) {
@@ -251,6 +276,7 @@ const Start& launch_training(const Tracer& tracer, int restart_count, Surroundin
   for (ProcessSpec& process : processes) settle_variables(process, first_host, remarks, job);
   job.gpus_per_process = visible_gpu_count(processes.front(), job.cluster);
   note_hidden_gpus(job);
+  note_other_backend(start, job);
   resolve_main_address(remarks, job);
   if (!start.by_agents && job.program_kind != ProgramKind::kCompiled)
     check_env_rendezvous(start, job, remarks);
