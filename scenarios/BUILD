@@ -219,6 +219,7 @@ lockstep_library(
     name = "estimate",
     srcs = [
         "estimate.cc",
+        "internal/estimate/dry_cluster.cc",
         "internal/estimate/pictures.cc",
         "internal/estimate/recording.cc",
         "internal/estimate/search.cc",
@@ -226,6 +227,7 @@ lockstep_library(
     ],
     hdrs = [
         "estimate.h",
+        "internal/estimate/dry_cluster.h",
         "internal/estimate/recording.h",
         "internal/estimate/search.h",
         "internal/estimate/summary.h",

@@ -37,6 +37,23 @@ std::string describe_layout(const StrategyOptions& strategy) {
   return text;
 }
 
+/// As C++, and so in the order of the fields.
+std::string initializers_of(const StrategyOptions& strategy) {
+  std::string text = fmt::format(".name = {:?}", strategy.name);
+  const auto add = [&](const char* field, const auto& value) {
+    if (value) text += fmt::format(", .{} = {}", field, *value);
+  };
+  add("stage", strategy.stage);
+  if (!strategy.balance.empty())
+    text += fmt::format(", .balance = {{{}}}", fmt::join(strategy.balance, ", "));
+  add("microbatches", strategy.microbatches);
+  add("replicate", strategy.replicate);
+  add("shard", strategy.shard);
+  add("tensor", strategy.tensor);
+  add("pipeline", strategy.pipeline);
+  return text;
+}
+
 void print_time(std::ostream& out, const Estimate& estimate) {
   out << fmt::format("\nA step takes {}: {:.0f} tokens a second, at an MFU of {}.\n",
                      format_seconds(estimate.step_seconds), estimate.tokens_per_second,
@@ -75,15 +92,12 @@ void print_layouts(std::ostream& out, const std::vector<Estimate>& layouts) {
                     internal::word_for(each.recompute), describe_layout(each.strategy)});
   }
   const Estimate& best = layouts.front();
-  const StrategyOptions& mesh = best.strategy;
   out << "\nThe fastest layouts that fit, for the same global batch:\n"
       << format_table(rows)
       << fmt::format(
              "\nFor the first, give the loader .batch_size = {}, and the Trainer\n"
-             "  .strategy = lockstep::StrategyOptions{{.name = \"mesh\", .stage = {}, "
-             ".microbatches = {}, .replicate = {}, .shard = {}, .tensor = {}, .pipeline = {}}}\n",
-             best.batch_size, *mesh.stage, *mesh.microbatches, *mesh.replicate, *mesh.shard,
-             *mesh.tensor, *mesh.pipeline);
+             "  .strategy = lockstep::StrategyOptions{{{}}}\n",
+             best.batch_size, initializers_of(best.strategy));
   if (best.recompute == Recompute::kNone) return;
   out << fmt::format("and call lockstep::recompute(blocks, lockstep::Recompute::{}).\n",
                      best.recompute == Recompute::kFull ? "kFull" : "kSelective");
@@ -101,7 +115,7 @@ Estimate estimate(const Scenario& scenario, const EstimateOptions& options) {
   result.file = scenario.file;
   if (!options.search) return result;
   const auto timeline = std::exchange(result.timeline, nullptr);
-  result.layouts = internal::search_layouts(document, result);
+  internal::search_layouts(document, result);
   result.timeline = timeline;
   return result;
 }

@@ -121,8 +121,9 @@ TEST(Estimate, SaysWhatAJobThatDoesNotFitWouldNeed) {
       R"({"trainer": {"strategy": {"name": "ddp"}, "precision": 32}, "data": {"sequence": 8}})"));
   EXPECT_FALSE(replicated.fits);
   EXPECT_THAT(share(replicated.bytes, "optimizer state"), Within(0.001, 8 * kParameters));
-  EXPECT_THAT(share(replicated.bytes, "weights") + share(replicated.bytes, "gradients"),
-              ::testing::Ge(0.999 * 8 * kParameters));
+  EXPECT_THAT(share(replicated.bytes, "weights"), Within(0.001, 4 * kParameters));
+  // The parameters' own, and their copies in the buckets.
+  EXPECT_THAT(share(replicated.bytes, "gradients"), Within(0.001, 8 * kParameters));
   EXPECT_GT(replicated.needed_bytes, replicated.peak_reserved_bytes);
   EXPECT_GT(replicated.step_seconds, 0);
 
@@ -190,6 +191,23 @@ TEST(Estimate, SearchKeepsTheGlobalBatchAndEachLayoutIsWhatItSays) {
               HasSubstr("StrategyOptions{.name = \"mesh\", .stage"));
 }
 
+TEST(Estimate, SearchGoesOnPastMicrobatchesThatCannotRun) {
+  const json small = json::parse(R"({"cluster": {"gpus_per_node": 2},
+                                     "trainer": {"strategy": "ddp"}, "data": {"batch_size": 4}})");
+  const auto name = [](const Estimate& each) { return each.strategy.name; };
+  for (const char* changes : {R"({"model": {"layers": [{"linear": [8, 8]}, {"batch_norm": 8}]}})",
+                              R"({"model": {"optimization": "manual"}})"}) {
+    const Estimate given = estimate(job(small, changes), {.search = true});
+    EXPECT_GT(std::ranges::count(*given.layouts, "mesh", name), 0) << given;
+    EXPECT_EQ(std::ranges::count(*given.layouts, "ddp", name), 1) << given;
+    EXPECT_THAT(given.warnings, ::testing::IsEmpty());
+  }
+  const Estimate alone = estimate(
+      job(small, R"({"model": {"optimizer": {"zero_redundancy": true}}})"), {.search = true});
+  EXPECT_THAT(::testing::PrintToString(alone),
+              AllOf(HasSubstr("can run none of its meshes"), HasSubstr("{.name = \"ddp\"}")));
+}
+
 TEST(Estimate, DrawsAStepAndKeepsTheUsersTextText) {
   const Estimate drawn =
       estimate(llama(R"({"name": "<script>", "model": {"transformer": {"layers": 2}}})"),
@@ -213,6 +231,13 @@ TEST(Estimate, RefusesWhatCannotRun) {
           {R"({"trainer": {"strategy": {"tensor": 3}}})", "does not divide the job's 16"},
           {R"({"trainer": {"strategy": {"tensor": 16}}})", "8 heads"},
           {R"({"cluster": {"gpus_per_node": 0}})", "gpus_per_node above 0"},
+          {R"({"cluster": {"gpus_per_node": [8, 4]}})", "one has 8 GPUs and another 4"},
+          {R"({"launcher": {"kind": "mpi", "options": "-np 12"}})", "8 processes on one and 4"},
+          {R"({"model": {"transformer": {"attention": "plain"}}, "data": {"sequence": 8388608}})",
+           "over 64 PiB"},
+          {R"({"trainer": {"num_nodes": 5}})", "num_nodes is 5, but the cluster has 2"},
+          {R"({"trainer": {"strategy": {"microbatches": 3000}}, "data": {"batch_size": 3001}})",
+           "this estimate needs 3000"},
           {R"({"trainer": {"accelerator": "cpu"}})", "uses GPUs"},
           {R"({"cluster": {"gpu": "h100"}})", "h100-sxm-80gb"},
           {R"({"cluster": {"network": 400}})", "400Gb/s"},
@@ -223,13 +248,44 @@ TEST(Estimate, RefusesWhatCannotRun) {
   }
 }
 
-TEST(Estimate, FollowsTheLauncher) {
-  EXPECT_EQ(
-      estimate(
-          llama(R"({"launcher": {"kind": "torchrun", "options": "--nnodes 2 --nproc-per-node 4"},
-                               "model": {"transformer": {"layers": 1}}})"))
-          .gpus,
-      8);
+TEST(Estimate, HasTheRanksThatARunHas) {
+  const json small = json::parse(R"({"cluster": {"nodes": 2, "gpus_per_node": 3},
+                                     "trainer": {"strategy": "ddp", "max_steps": 1}})");
+  for (
+      const char* changes :
+      {R"({"launcher": {"kind": "torchrun", "options": "--nnodes 2 --nproc-per-node 2"}})",
+       R"({"launcher": {"kind": "slurm"}, "trainer": {"strategy": "auto"}})",
+       R"({"launcher": {"kind": "slurm", "options": "-N 2 --ntasks-per-node 1"}})",
+       R"({"launcher": {"kind": "slurm", "options": "-N 2 --ntasks-per-node 2 --gpus-per-task 1"}})",
+       R"({"launcher": {"kind": "slurm", "options": "-N 2", "torchrun": "--nproc-per-node 1"}})",
+       R"({"launcher": {"kind": "slurm", "options": "--gpus-per-node 2", "srun": false}})",
+       R"({"launcher": {"kind": "mpi", "options": "-np 2 --map-by node"}})",
+       R"({"launcher": {"kind": "lsf", "tasks_per_node": 1}})",
+       R"({"launcher": {"kind": "kubeflow", "workers": 1}})",
+       R"({"launcher": {"kind": "manual", "processes": [{"node": 1}]}})",
+       R"({"cluster": {"env": {"CUDA_VISIBLE_DEVICES": "0,2"}}, "trainer": {"num_nodes": 2}})"}) {
+    const Scenario scenario = job(small, changes, Use::kRun);
+    const ScenarioResult run = run_scenario(scenario, {.mode = RunMode::kSim});
+    EXPECT_TRUE(run.passed()) << run;
+    EXPECT_EQ(estimate(scenario).gpus, std::ssize(run.report.ranks)) << changes;
+  }
+}
+
+TEST(Estimate, NeitherReplicasNorFloat64GiveWeightsValues) {
+  // No host could hold these 2^40 parameters, or the transformer's embedding of as many.
+  const std::string layers = R"({"transformer": null, "layers": [{"linear": [1048576, 1048576]}]})";
+  const std::string transformer = R"({"transformer": {"layers": 1, "width": 1048576, "heads": 1024,
+      "kv_heads": 1, "ffn_width": 1, "vocabulary": 1048576}})";
+  for (const char* trainer : {R"({"strategy": "dp"})", R"({"strategy": "ddp2", "precision": 64})",
+                              R"({"strategy": "mesh", "precision": 64})"}) {
+    for (const std::string& model : {layers, transformer}) {
+      const Estimate huge = estimate(llama(fmt::format(
+          R"({{"cluster": {{"nodes": 1, "gpus_per_node": 2}}, "trainer": {}, "model": {},
+              "data": {{"batch_size": 2, "sequence": {}}}}})",
+          trainer, model, model == layers ? "null" : "2")));
+      EXPECT_GE(share(huge.bytes, "weights"), 4 * 1024 * kGiB) << trainer << model;
+    }
+  }
 }
 
 TEST(Rates, AreBitsOrBytesByTheirLetter) {

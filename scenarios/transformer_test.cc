@@ -85,6 +85,13 @@ TEST(Transformer, MatchesHuggingFaceOnRealProcessesAndWithSizesGivenAsKeys) {
   expect_the_recorded_weights(job, RunMode::kProcess);
 }
 
+TEST(Transformer, MatchesHuggingFaceWithReplicasInOneProcess) {
+  json job = reference_job(1, 1, 1, 1);
+  job["cluster"]["gpus_per_node"] = 3;
+  job["trainer"]["strategy"] = "dp";
+  expect_the_recorded_weights(job);
+}
+
 TEST(Transformer, MatchesHuggingFaceWhenKilledAndRestartedOnAnotherMesh) {
   for (const char* format : {"sharded", "single"}) {
     for (const json& later : {reference_job(2, 1, 4, 1), reference_job(1, 2, 1, 3)}) {

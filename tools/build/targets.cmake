@@ -92,7 +92,7 @@ bazel_target(library mocks/sim/scheduler mocks/sim/internal/scheduler.cc mocks/s
 bazel_target(library mocks/sim/sim mocks/sim/faults.cc mocks/sim/internal/background_task.cc mocks/sim/internal/collectives.cc mocks/sim/internal/lane_recorder.cc mocks/sim/internal/process_globals.cc mocks/sim/internal/signals.cc mocks/sim/internal/simulated_backend.cc mocks/sim/internal/simulated_host.cc mocks/sim/internal/simulated_process.cc mocks/sim/internal/spawned_calls.cc mocks/sim/simulation.cc)
 bazel_target(library python/native/native python/native/cuda_api.cc python/native/process_api.cc python/native/training_api.cc)
 bazel_target(library scenarios/drawing scenarios/internal/figures.cc scenarios/internal/markup.cc)
-bazel_target(library scenarios/estimate scenarios/estimate.cc scenarios/internal/estimate/pictures.cc scenarios/internal/estimate/recording.cc scenarios/internal/estimate/search.cc scenarios/internal/estimate/summary.cc)
+bazel_target(library scenarios/estimate scenarios/estimate.cc scenarios/internal/estimate/dry_cluster.cc scenarios/internal/estimate/pictures.cc scenarios/internal/estimate/recording.cc scenarios/internal/estimate/search.cc scenarios/internal/estimate/summary.cc)
 bazel_target(library scenarios/explore scenarios/explore.cc scenarios/internal/trials.cc)
 bazel_target(library scenarios/forked_workers scenarios/internal/forked_workers.cc)
 bazel_target(library scenarios/format scenarios/internal/document.cc scenarios/internal/gpu_table.cc scenarios/internal/schema.cc scenarios/internal/units.cc)

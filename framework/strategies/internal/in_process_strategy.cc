@@ -9,6 +9,8 @@
 #include "lockstep/framework/checkpoint/internal/generators.h"
 #include "lockstep/framework/checkpoint/weights.h"
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/layers/internal/hollow.h"
+#include "lockstep/framework/layers/without_storage.h"
 #include "lockstep/framework/metrics/accumulator.h"
 #include "lockstep/framework/module/internal/job_internals.h"
 #include "lockstep/framework/strategies/internal/batch_parts.h"
@@ -22,9 +24,10 @@ std::vector<at::Tensor> tensors_of(const Module& module) {
   return tensors;
 }
 
-std::shared_ptr<Module> checked_replica(const Module& module) {
+std::shared_ptr<Module> checked_replica(const Module& module, bool hollow) {
   const State generators = save_generators({});  // Its initial values must not shift the job's.
-  std::shared_ptr<Module> replica = module.replicate();
+  std::shared_ptr<Module> replica =
+      hollow ? without_storage([&] { return module.replicate(); }) : module.replicate();
   load_generators(generators, {});
   try {
     if (!replica || replica.get() == &module) throw CheckpointError("It is not a new module.");
@@ -50,14 +53,17 @@ std::shared_ptr<Module> checked_replica(const Module& module) {
 void InProcessStrategy::place(Module& module) {
   const std::vector<int>& gpus = module.job().plan().own_gpus;
   adopt(module);
+  const bool hollow = std::ranges::any_of(tensors_of(module), hollow_of);
   for (size_t i = 1; i < gpus.size(); ++i) {
-    const Replica& replica = replicas_.emplace_back(
-        Replica{checked_replica(module), {at::kCUDA, static_cast<c10::DeviceIndex>(gpus[i])}});
+    const Replica& replica = replicas_.emplace_back(Replica{
+        checked_replica(module, hollow), {at::kCUDA, static_cast<c10::DeviceIndex>(gpus[i])}});
     attachments_.emplace_back(*replica.module, module.job());
     const std::vector<at::Tensor> tensors = tensors_of(module);
     const std::vector<at::Tensor> copies = tensors_of(*replica.module);
     for (size_t k = 0; k < tensors.size(); ++k) {
-      copies[k].set_data(copies[k].detach().to(tensors[k].scalar_type()));
+      // A hollow copy need not draw values that its first update would replace.
+      const at::Tensor& values = hollow_of(copies[k]) != nullptr ? tensors[k] : copies[k];
+      copies[k].set_data(values.detach().to(tensors[k].scalar_type()));
     }
     replica.module->to(replica.device);
     const auto layers = module.modules(/*include_self=*/false);

@@ -67,6 +67,9 @@ Holding DryMemory::holding_of_phase() {
 }
 
 c10::DataPtr DryMemory::allocate(Context& gpu, size_t bytes) {
+  constexpr size_t kMostBytes = size_t{64} << 50;  // So that no sum of bytes overflows.
+  TORCH_CHECK(bytes + gpu.allocated_bytes() <= kMostBytes,
+              "A GPU would need over 64 PiB, which is more than an estimate counts.");
   auto contents = std::make_shared<Contents>(shared_from_this(), gpu, bytes, holding_of_phase());
   if (!fuses_) charge(*contents);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): LibTorch tells storages apart by their addresses.
@@ -208,7 +211,8 @@ void DryMemory::end_fusion() {
 
 void DryMemory::classify(const at::Tensor& tensor, Holding holding) {
   const Buffer* buffer = buffer_of(tensor);
-  if (buffer == nullptr || buffer->contents->holding == Holding::kWeights) return;
+  if (buffer == nullptr) return;
+  if (buffer->contents->holding == Holding::kWeights && holding != Holding::kGradients) return;
   buffer->contents->holding = holding;
   if (buffer->contents->charge) ledger.reclassify(buffer->contents->line, holding);
 }

@@ -40,7 +40,7 @@ class DryMemory : public std::enable_shared_from_this<DryMemory> {
   void materialize(const at::Tensor& tensor);
   void use_blas(gpu_internal::Context& gpu);
 
-  /// Weights stay weights.
+  /// What was made while setting up counts as weights, unless it turns out to hold gradients.
   void classify(const at::Tensor& tensor, Holding holding);
   /// A small storage keeps what the host has put there, until a kernel writes to it. This is a CPU
   /// tensor over those values, or an undefined one.

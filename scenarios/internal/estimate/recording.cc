@@ -6,10 +6,11 @@
 #include "lockstep/framework/internal/shared_memory.h"
 #include "lockstep/framework/layers/internal/hollow.h"
 #include "lockstep/framework/layers/without_storage.h"
+#include "lockstep/framework/precision/precision.h"
 #include "lockstep/framework/strategies/internal/mesh/mesh.h"
 #include "lockstep/scenarios/internal/data.h"
+#include "lockstep/scenarios/internal/estimate/dry_cluster.h"
 #include "lockstep/scenarios/internal/fields.h"
-#include "lockstep/scenarios/internal/gpu_table.h"
 #include "lockstep/scenarios/internal/model.h"
 #include "lockstep/scenarios/internal/options.h"
 #include "lockstep/testing/scratch_folder.h"
@@ -39,53 +40,6 @@ TrainerOptions options_for_steps(const Json& setup, const std::filesystem::path&
           .default_root_dir = folder};
 }
 
-/// Its `ranks_per_node` is 0 unless a launcher says how many it starts.
-DryCluster cluster_of(const Document& document, const Json& setup) {
-  RunOptions run;
-  apply_setup(setup, document, run);
-  const std::vector<int>& counts = run.gpus_per_node.counts;
-  if (counts.empty() || counts[0] == 0 ||
-      std::ranges::count(counts, counts[0]) < std::ssize(counts))
-    document.refuse("cluster.gpus_per_node", "an estimate needs one gpus_per_node above 0.");
-  const Cluster nodes = make_cluster(run);
-  const GpuModel gpu = gpu_of(setup["cluster"]);
-  // The driver keeps about a hundredth of the memory for itself.
-  constexpr int64_t kContextBytes = 512 << 20;
-  DryCluster cluster{.nodes = static_cast<int>(nodes.nodes.size()),
-                     .gpus_per_node = counts[0],
-                     .gpu_memory_bytes = gpu.memory_bytes,
-                     .workspace_bytes = gpu.workspace_bytes,
-                     .options = {.fuses = section(document.root, "model").value("fused", false),
-                                 .context_bytes = kContextBytes + gpu.memory_bytes / 100}};
-  constexpr int kMostLaunched = 8192;  // Each process's environment would be made.
-  const std::string kind = setup["launcher"].value("kind", "local");
-  if (kind == "local" || cluster.nodes * cluster.gpus_per_node > kMostLaunched) return cluster;
-  const Launch launched = launch(run.launcher, nodes);
-  std::set<int> used;
-  for (const ProcessSpec& process : launched.processes) used.insert(process.node);
-  if (used.empty()) return cluster;
-  cluster.nodes = static_cast<int>(used.size());
-  if (kind == "torchrun" || launched.processes.size() > used.size())
-    cluster.ranks_per_node = static_cast<int>(launched.processes.size() / used.size());
-  return cluster;
-}
-
-std::pair<Plan, StrategyOptions> plan_on(const DryCluster& cluster, const TrainerOptions& options) {
-  PlanningHost host(cluster, 0);
-  const ScopedHost scope(host);
-  const Trainer trainer(options);
-  return {trainer.plan(), trainer.strategy().options()};
-}
-
-/// Where no launcher does, the Trainer would start a process for each of its devices.
-void start_own_processes(DryCluster& cluster, TrainerOptions options) {
-  cluster.nodes = options.num_nodes.value_or(cluster.nodes);
-  options.num_nodes = cluster.nodes;
-  const Plan plan = plan_on(cluster, options).first;
-  if (plan.strategy.needs().process_group && !plan.own_gpus.empty())
-    cluster.ranks_per_node = static_cast<int>(plan.node_gpus.size() / plan.own_gpus.size());
-}
-
 std::vector<int> first_of_each_stage(const lockstep::internal::MeshSizes& sizes) {
   const int apart =
       sizes.tensor * (sizes.stages_are_neighbours ? 1 : sizes.replicate * sizes.shard);
@@ -95,9 +49,11 @@ std::vector<int> first_of_each_stage(const lockstep::internal::MeshSizes& sizes)
 }
 
 /// Its large tensors never have values, even on their way to a GPU.
-std::shared_ptr<Module> empty_model(const Document& document, const ModelFacts& facts) {
+std::shared_ptr<Module> empty_model(const Document& document, const ModelFacts& facts,
+                                    bool in_double) {
   const std::shared_ptr<Module> model =
-      without_storage([&] { return make_model(document, facts, /*in_double=*/false); });
+      without_storage([&] { return make_model(document, facts, in_double); });
+  if (in_double) DoublePrecision().convert_module(*model);  // Later it would write out the zeros.
   for (const auto& [name, tensor] : lockstep::internal::named_tensors(*model)) {
     lockstep::internal::Hollow* hollow = lockstep::internal::hollow_of(tensor);
     if (hollow == nullptr) continue;
@@ -139,8 +95,7 @@ Recording record(const Document& given, Extent extent) {
   const ModelFacts facts = check_model(document);
   const ScratchFolder folder;  // So that no snapshot is found.
   TrainerOptions options = options_for_steps(setup, folder.path());
-  DryCluster cluster = cluster_of(document, setup);
-  if (cluster.ranks_per_node == 0) start_own_processes(cluster, options);
+  const DryCluster cluster = dry_cluster(document, setup, options);
   const auto [plan, strategy] = plan_on(cluster, options);
   if (plan.own_gpus.empty()) document.refuse("trainer", "an estimate needs a job that uses GPUs.");
 
@@ -186,6 +141,16 @@ Recording record(const Document& given, Extent extent) {
     }
   }
 
+  constexpr int64_t kMostPasses = 1024;
+  const int64_t passes = std::min(microbatches, samples) * options.accumulate_grad_batches;
+  if (recording.more_microbatches == 0 && passes > kMostPasses) {
+    throw Error(fmt::format(
+        "At most {} microbatches can be run one by one, but this estimate needs {}. A few stand "
+        "for "
+        "all only under strategy=mesh, where they divide the batch and the job is not run in full.",
+        kMostPasses, passes));
+  }
+
   const Batch zeros = batch_of_zeros(document, facts.shape, samples);
   // One microbatch is enough to make the optimizer's state.
   const bool short_start =
@@ -195,7 +160,8 @@ Recording record(const Document& given, Extent extent) {
     TrainerOptions own = options;
     own.callbacks = {callback};
     Trainer trainer(std::move(own));
-    const std::shared_ptr<Module> model = empty_model(document, facts);
+    const std::shared_ptr<Module> model =
+        empty_model(document, facts, trainer.plan().precision == PrecisionKind::kFloat64);
     const auto first_batch = [&](const Shard& shard) {
       const std::optional<DataLoader> loader = own_data ? model->train_dataloader() : std::nullopt;
       const Batch batch = loader ? loader->open(shard).next().value_or(Batch()) : zeros;

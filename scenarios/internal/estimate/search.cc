@@ -52,6 +52,12 @@ Estimate layout_from(const Json& json, Estimate layout) {
   return layout;
 }
 
+auto sizes_of(const StrategyOptions& mesh) {
+  return std::tuple(mesh.name, mesh.replicate, mesh.shard, mesh.tensor, mesh.pipeline,
+                    mesh.shard == 1 ? std::nullopt : mesh.stage, mesh.microbatches.value_or(1),
+                    mesh.balance);
+}
+
 class LayoutSearch {
  public:
   LayoutSearch(const Document& document, const Estimate& given)
@@ -63,6 +69,9 @@ class LayoutSearch {
     const double batches = section(document.root, "trainer").value("accumulate_grad_batches", 1.0);
     global_batch_ = std::llround(tokens / length / batches);
   }
+
+  /// Why the first layout that cannot run was refused, unless another has run.
+  std::string refusal() const { return has_run_ ? "" : refusal_; }
 
   std::vector<Estimate> run() {
     ForkedWorkers workers(usable_cores(), [this](const std::string& request) {
@@ -79,7 +88,9 @@ class LayoutSearch {
           [&](int64_t /*number*/, const Reply& reply) {
             if (reply.died) throw Error("A worker of the search has died: " + reply.text);
             const Json json = Json::parse(reply.text);
-            if (json.is_null()) return false;
+            if (refusal_.empty() && json.is_string()) refusal_ = json.get<std::string>();
+            has_run_ = has_run_ || !json.is_string();
+            if (!json.is_object()) return false;
             best_here =
                 std::min(best_here, found.emplace_back(layout_from(json, given_)).step_seconds);
             return false;
@@ -87,6 +98,11 @@ class LayoutSearch {
       if (std::isfinite(best_here) && best_here > kHopeless * best) break;
       best = std::min(best, best_here);
     }
+    const auto is_given = [&](const Estimate& each) {
+      return each.batch_size == given_.batch_size && each.recompute == given_.recompute &&
+             sizes_of(each.strategy) == sizes_of(given_.strategy);
+    };
+    if (given_.fits && std::ranges::none_of(found, is_given)) found.push_back(given_);
     std::ranges::stable_sort(found, {}, &Estimate::step_seconds);
     found.resize(std::min(found.size(), kMostListed));
     return found;
@@ -118,40 +134,45 @@ class LayoutSearch {
     return meshes;
   }
 
-  /// Nothing if the model cannot be laid out so.
-  std::optional<Estimate> attempt(const Json& strategy, int64_t batch_size, Recompute how) const {
+  /// Throws Error if the model cannot be laid out so.
+  Estimate attempt(const Json& strategy, int64_t batch_size, Recompute how) const {
     Document changed = document_;
     changed.root["trainer"]["strategy"] = strategy;
     changed.root["data"]["batch_size"] = batch_size;
     changed.root["model"]["recompute"] = word_for(how);
     if (how == Recompute::kNone) changed.root["model"].erase("recompute");
-    try {
-      return summarize(changed, record(changed, Extent::kShort), /*with_timeline=*/false);
-    } catch (const Error&) {
-      return std::nullopt;
-    }
+    return summarize(changed, record(changed, Extent::kShort), /*with_timeline=*/false);
   }
 
   /// Larger microbatches are tried while they pay, each with the least recomputation that fits.
+  /// Null if none fits, and the reason as text if none can run.
   Json best_of(Json strategy) const {
     const int64_t batch_size =
         global_batch_ / (strategy["replicate"].get<int>() * strategy["shard"].get<int>());
     std::optional<Estimate> best;
+    Json otherwise = "";
     int least = 0;
     for (int64_t size = 1; size <= batch_size; size *= 2) {
       while (batch_size % size != 0) ++size;
       if (batch_size / size < strategy["pipeline"]) break;
       strategy["microbatches"] = batch_size / size;
       std::optional<Estimate> tried;
-      for (; least <= static_cast<int>(Recompute::kFull); ++least) {
-        tried = attempt(strategy, batch_size, static_cast<Recompute>(least));
-        if (!tried || tried->fits || !could_fit(*tried)) break;
+      try {
+        for (; least <= static_cast<int>(Recompute::kFull); ++least) {
+          tried = attempt(strategy, batch_size, static_cast<Recompute>(least));
+          otherwise = nullptr;
+          if (tried->fits || !could_fit(*tried)) break;
+        }
+      } catch (const Error& error) {
+        // A batch norm needs more than one sample, and manual optimization the whole batch.
+        if (otherwise.is_string()) otherwise = error.what();
+        continue;
       }
       if (!tried || !tried->fits || (best && tried->step_seconds > 0.99 * best->step_seconds))
         break;
       best = tried;
     }
-    return best ? estimate_json(*best) : Json();
+    return best ? estimate_json(*best) : otherwise;
   }
 
   /// Without any activations.
@@ -163,16 +184,21 @@ class LayoutSearch {
   const Document& document_;
   const Estimate& given_;
   std::optional<TransformerShape> shape_;
+  std::string refusal_;
+  bool has_run_ = false;
   int per_node_ = 1;
   int64_t global_batch_ = 0;  ///< Of one of a step's accumulated batches.
 };
 
 }  // namespace
 
-std::vector<Estimate> search_layouts(const Document& document, const Estimate& given) {
+void search_layouts(const Document& document, Estimate& given) {
   if (section(document.root, "model").contains("registered") && !document.root.contains("data"))
     document.refuse("model", "a search changes data.batch_size, so it needs a data section.");
-  return LayoutSearch(document, given).run();
+  LayoutSearch search(document, given);
+  given.layouts = search.run();
+  if (!search.refusal().empty())
+    given.warnings.push_back("The search can run none of its meshes. " + search.refusal());
 }
 
 }  // namespace lockstep::test::internal

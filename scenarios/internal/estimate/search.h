@@ -6,7 +6,8 @@
 
 namespace lockstep::test::internal {
 
-/// `given` is the estimate of the document as it stands. Fastest first.
-std::vector<Estimate> search_layouts(const Document& document, const Estimate& given);
+/// `given` is the estimate of the document as it stands, and gets the `layouts`. If it fits, it
+/// competes for a place among them.
+void search_layouts(const Document& document, Estimate& given);
 
 }  // namespace lockstep::test::internal
