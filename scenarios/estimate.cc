@@ -55,9 +55,9 @@ std::string initializers_of(const StrategyOptions& strategy) {
 }
 
 void print_time(std::ostream& out, const Estimate& estimate) {
-  out << fmt::format("\nA step takes {}: {:.0f} tokens a second, at an MFU of {}.\n",
+  out << fmt::format("\nA step takes {}: {:.0f} {} a second, at an MFU of {}.\n",
                      format_seconds(estimate.step_seconds), estimate.tokens_per_second,
-                     percent(estimate.mfu));
+                     estimate.counts_samples ? "samples" : "tokens", percent(estimate.mfu));
   Rows rows;
   for (const auto& [cause, seconds] : estimate.seconds) {
     const double share = seconds / estimate.step_seconds;

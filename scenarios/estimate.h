@@ -45,8 +45,9 @@ struct Estimate {
 
   bool fits = false;
   double step_seconds = 0;       ///< Of an optimizer step.
-  double tokens_per_second = 0;  ///< Samples, unless the model is a transformer.
-  double mfu = 0;                ///< The model's arithmetic, as a share of the GPUs' 16-bit peak.
+  double tokens_per_second = 0;  ///< Or samples, if the model is no transformer.
+  bool counts_samples = false;
+  double mfu = 0;  ///< The model's arithmetic, as a share of the GPUs' 16-bit peak.
   /// Where a step's time goes, on average over the ranks. They add up to `step_seconds`.
   std::vector<Share<double>> seconds;
 

@@ -127,7 +127,7 @@ class Comparison {
     if (tensor.is_buffer && recording_.data_ranks > 1) {
       const bool is_norm =
           difference.name.find("running_") != std::string::npos && !recording_.syncs_batch_norm;
-      const std::string norm =
+      std::string norm =
           "Batch norm takes its statistics from each rank's samples, unless sync_batchnorm is set.";
       if (agrees_under(Feeding::kRankZeroLast, difference.name)) {
         return "This buffer is fed by one rank only: it holds what rank 0's samples alone give. " +

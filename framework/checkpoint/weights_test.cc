@@ -13,7 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 using lockstep::internal::open_weights;
 
-/// The model of samples/python/generate.py.
+/// The model of samples/python/save_each_way.py.
 struct Tied : nn::Module {
   explicit Tied(bool has_head = true) {
     const auto embedding = register_module("0", nn::Embedding(5, 3));

@@ -154,8 +154,8 @@ at::Tensor SplitLinearImpl::forward(const at::Tensor& input) {
   if (split_.rows) {
     split.forget_input();
     const at::Tensor part = torch::nn::functional::linear(input, weight);
-    const at::Tensor sum = split_.tokens ? Regrouped<own_sum, all_tokens>::apply(part, split.ranks)
-                                         : SumOfParts::apply(part, split.ranks);
+    at::Tensor sum = split_.tokens ? Regrouped<own_sum, all_tokens>::apply(part, split.ranks)
+                                   : SumOfParts::apply(part, split.ranks);
     if (!bias.defined()) return sum;
     return sum + (split_.tokens ? entered(bias, split.ranks) : bias).to(sum.scalar_type());
   }

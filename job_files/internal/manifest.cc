@@ -93,7 +93,7 @@ Object find_job(const std::vector<Object>& objects) {
 
 /// It becomes the name of a Service, and so must be a DNS-1035 label.
 std::string read_name(const Field& field) {
-  const std::string name = field.text("job");
+  std::string name = field.text("job");
   if (name.find_first_of("$<{") != std::string::npos) return "job";  // A placeholder.
   if (name.empty() || name.size() > 63 || name.front() < 'a' || name.back() == '-' ||
       name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") != std::string::npos) {

@@ -18,7 +18,7 @@ ProgramKind kind_of(const Start& start) {
   if (python(start.command.front())) return ProgramKind::kPython;
   // What is installed in a bin folder is as likely a launcher as a program.
   const bool own_binary =
-      first.find('/') != std::string::npos && first.find("bin/") == std::string::npos;
+      first.find('/') != std::string::npos && ("/" + first).find("/bin/") == std::string::npos;
   return own_binary && start.unseen.empty() && std::ranges::none_of(start.command, python)
              ? ProgramKind::kCompiled
              : ProgramKind::kOther;

@@ -88,6 +88,7 @@ def test_a_llama_goes_from_transformers_and_back(tmp_path, tied):
     assert "config.json" in lockstep("export", tmp_path / "a.ckpt", tmp_path / "2", *options)
     options += ["--config", tmp_path / "folder" / "config.json"]
     lockstep("export", tmp_path / "a.ckpt", tmp_path / "2", *options)
+    assert json.loads((tmp_path / "2" / "config.json").read_text())["dtype"] == "float64"
     tokens = torch.arange(6).view(1, 6)
     for name in "12":
         loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -109,7 +110,7 @@ def test_the_shards_of_pytorchs_own_writer_are_joined(folder):
 
         mesh = init_device_mesh("cpu", (2,))
         whole = torch.arange(15.0).view(3, 5)
-        parts = {name: distribute_tensor(whole, mesh, [Shard(dim)]) for dim, name in enumerate("ab")}
+        parts = {name: distribute_tensor(whole, mesh, [Shard(i)]) for i, name in enumerate("ab")}
         dcp.save(parts, storage_writer=dcp.HuggingFaceStorageWriter("out", save_distributed=True))
         torch.distributed.destroy_process_group()
         """,
@@ -124,7 +125,8 @@ def test_the_shards_of_pytorchs_own_writer_are_joined(folder):
 
 
 def test_every_dtype_keeps_its_bits(tmp_path):
-    names = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64 int64 int32 int16 int8 uint16 uint8"
+    names = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64"
+    names += " int64 int32 int16 int8 uint16 uint8"
     noise = torch.randint(256, (3, 16), dtype=torch.uint8)
     tensors = {name: noise.clone().view(getattr(torch, name)) for name in names.split()}
     torch.save(tensors, tmp_path / "a.pt")

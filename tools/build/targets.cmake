@@ -113,6 +113,7 @@ bazel_target(library testing/run testing/free_port.cc testing/internal/restarts.
 bazel_target(library testing/scratch_folder testing/scratch_folder.cc)
 bazel_target(library testing/seed testing/seed.cc)
 bazel_target(library testing/toys testing/toys.cc)
+bazel_target(library tools/calibration/published tools/calibration/published.cc)
 bazel_target(library tools/capture_command tools/capture_command.cc)
 bazel_target(library tools/check_command tools/check_command.cc tools/check_trial.cc)
 bazel_target(library tools/estimate_command tools/estimate_command.cc)

@@ -85,7 +85,8 @@ class TorchFileReader {
 
   std::string text_of(Value value) {
     const std::string_view text = data_.text(value);
-    if ((text_bytes_ += std::ssize(text)) <= kMostTextBytes) return std::string(text);
+    text_bytes_ += std::ssize(text);
+    if (text_bytes_ <= kMostTextBytes) return std::string(text);
     throw BadData(fmt::format("it has over {} bytes of text, which is the limit", kMostTextBytes));
   }
 

@@ -57,6 +57,7 @@ constexpr bool has_fields(std::index_sequence<I...> /*count*/) {
 /// 0 unless it is a plain struct that structured bindings can take apart.
 template <typename T, size_t N = kMostFields>
 constexpr size_t count_fields() {
+  // NOLINTNEXTLINE(bugprone-branch-clone): the second condition may be asked only of an aggregate.
   if constexpr (N == 0 || !std::is_aggregate_v<T> || std::is_array_v<T>) {
     return 0;
   } else if constexpr (requires { T{AnyBase<T>()}; }) {

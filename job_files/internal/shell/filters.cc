@@ -89,12 +89,13 @@ Output print_formatted(const Call& call) {
     for (size_t i = 0; i < format.size(); ++i) {
       if (format[i] != '%') {
         output += format[i];
-      } else if (++i == format.size() || !has("sd", format[i])) {
-        return std::nullopt;
-      } else if (!values.empty()) {
-        output += values.front();
-        values = values.subspan(1);
+        continue;
       }
+      ++i;
+      if (i == format.size() || !has("sd", format[i])) return std::nullopt;
+      if (values.empty()) continue;
+      output += values.front();
+      values = values.subspan(1);
     }
   } while (!values.empty() && has(format, '%'));
   return output;

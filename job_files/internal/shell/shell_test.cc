@@ -54,8 +54,8 @@ TEST(Shell, PrintsWhatBashPrints) {
           R"sh(set -- x y; echo $2 $#)sh",
           R"sh(a=1; (a=2); a=3 true; echo $a; eval "b=\$a"; echo $b; unset a; echo ${a:-gone})sh",
           R"sh(IFS=, read -ra g <<< "0,1"; echo ${#g[@]}; mapfile -t h < <(seq 3); echo ${h[2]})sh",
-          "n=2; cat <<A; cat <<'B'\n\"$n\" '$((n + 1))' \\$n `echo x`\nA\n$n\nB\ncat "
-          "<<-C\n\tin\n\tC",
+          "n=2; cat <<A; cat <<'B'\n\"$n\" '$((n + 1))' \\$n `echo x`\nA\n$n\nB",
+          "cat <<-C\n\tin\n\tC",
           R"sh(seq 3 | while read -r n; do echo "n$n slots=4"; done | sed 's/slots/s/' | paste -sd,)sh",
           R"sh(printf '%s:%d\n' a 1 b 2 | awk -F: '{print $1 " slots=" $2, NF}' | sed -e 's/$/!/')sh",
           R"sh(echo -ne 'b\na\nb\n' | sort -u | grep -n b; echo 0,1,2 | grep -o , | wc -l)sh",

@@ -82,7 +82,7 @@ KernelWork product(const c10::IValue& factor, double flops) {
 KernelWork attention(const c10::FunctionSchema& schema, const Stack& arguments) {
   const at::Tensor& query = named(schema, arguments, "query").toTensor();
   const at::Tensor& value = named(schema, arguments, "value").toTensor();
-  const double forward = 2 * static_cast<double>(query.numel() / query.size(3)) *
+  const double forward = 2 * static_cast<double>(query.size(0) * query.size(1) * query.size(2)) *
                          static_cast<double>(value.size(2) * (query.size(3) + value.size(3)));
   const bool is_backward = schema.name().ends_with("backward");
   // The backward pass computes the scores again, and a causal kernel skips half of them.

@@ -225,6 +225,7 @@ class Player {
 Playback play(const TapedStep& step, const GpuModel& gpu, StepDrawing* drawing) {
   std::deque<Player> players;
   std::vector<Player*> free;
+  free.reserve(step.tapes.size());
   for (const Tape* tape : step.tapes) free.push_back(&players.emplace_back(*tape, step, gpu));
   if (drawing != nullptr) {
     for (auto& [number, lane] : drawing->lanes) players[number].draw(lane, drawing->resolution);

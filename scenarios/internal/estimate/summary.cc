@@ -120,6 +120,7 @@ Estimate summarize(const Document& document, const Recording& recording, bool wi
                     .recompute = recompute_of(section(document.root, "model")),
                     .step_seconds = playback.seconds,
                     .tokens_per_second = recording.tokens / playback.seconds,
+                    .counts_samples = check_model(document).shape.vocabulary == 0,
                     .mfu = playback.model_flops * recording.world_size /
                            (playback.seconds * recording.gpus * gpu.flops_16),
                     .warnings = warnings_of(recording)};

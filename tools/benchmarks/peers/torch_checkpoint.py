@@ -1,4 +1,7 @@
-"""torch.distributed.checkpoint.save of what checkpoint_benchmark saves. Usage: torch_checkpoint.py FOLDER"""
+"""torch.distributed.checkpoint.save of what checkpoint_benchmark saves.
+
+Usage: torch_checkpoint.py FOLDER
+"""
 
 import os
 import subprocess

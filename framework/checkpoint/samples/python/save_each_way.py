@@ -1,4 +1,4 @@
-"""Saves one small model in each way that Python has. Usage: generate.py FOLDER
+"""Saves one small model in each way that Python has. Usage: save_each_way.py FOLDER
 
 Its tensors count up from 0 in the order of state_dict(), so a test can work out every value.
 """
