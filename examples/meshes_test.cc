@@ -48,7 +48,8 @@ TEST(Manual, TrainsInALoopOfItsOwn) {
   const auto run = test::run({.gpus_per_node = 2}, [] {
     const torch::Tensor inputs = test::random_data({.samples = 24})["inputs"];
     lockstep::Fabric fabric({.strategy = "mesh", .precision = "bf16-mixed"});
-    const auto net = std::make_shared<lockstep::Sequential>(Block(), Block());
+    const auto net = std::make_shared<lockstep::Sequential>();
+    for (int i = 0; i < 2; ++i) net->push_back(Block());
     fabric.setup(net);
     const auto adam = std::make_shared<torch::optim::AdamW>(net->parameters());
     fabric.setup(adam);

@@ -55,7 +55,7 @@ void fit_deep(const Layout& layout, TrainerOptions options, const fs::path& resu
   if (!save.empty()) trainer.save_checkpoint(save);
 }
 
-CallbackPtr saving(std::vector<int64_t> steps, const fs::path& path = "a.ckpt") {
+CallbackPtr saving(const std::vector<int64_t>& steps, const fs::path& path = "a.ckpt") {
   return callback({.on_train_batch_end = [=](Job& job) {
     if (std::ranges::count(steps, job.global_step()) > 0) job.save_checkpoint(path);
   }});

@@ -1,5 +1,8 @@
 // What a mesh does with code that is less regular than a transformer: it is right, or it is told.
 
+#include <sys/mman.h>
+
+#include "lockstep/framework/strategies/internal/mesh/block_reuse.h"
 #include "lockstep/testing/internal/support.h"
 
 namespace lockstep::test {
@@ -49,7 +52,8 @@ struct Irregular : Scripted {
 };
 
 template <typename Model>
-Report fit(StrategyOptions strategy, int devices, const std::function<void(Model&)>& arrange = {}) {
+Report fit(const StrategyOptions& strategy, int devices,
+           const std::function<void(Model&)>& arrange = {}) {
   const int shards = devices / strategy.pipeline.value_or(1) / strategy.tensor.value_or(1);
   return run({.gpus_per_node = devices}, [&] {
     seed_everything(0);
@@ -112,7 +116,7 @@ TEST(Pipeline, RefusesByNameWhatWouldNotReachAStage) {
   EXPECT_THAT(refusal([](Chain& m, auto x) { return m.units[1](m.units[0](x.tanh())) + (x > 0); }),
               says("The loss", "net.1", "earlier pipeline stage"));
   EXPECT_THAT(
-      refusal([](Chain& m, at::Tensor x) { return m.units[0](x * x.sum().item<double>()); }),
+      refusal([](Chain& m, const at::Tensor& x) { return m.units[0](x * x.sum().item<double>()); }),
       says("reads a number", "net.1"));
   EXPECT_THAT(refusal([](Chain& m, auto x) { return m.net().forward(m.units[0](x)); }),
               says("calls net.0", "after list.0"));
@@ -232,6 +236,26 @@ TEST(Mesh, GivesRanksThatWereNotSeededOneModel) {
     });
     EXPECT_THAT(report, AllOf(Completed(), HasEqualReplicas()));
   }
+}
+
+TEST(Sharding, ReusesTheCpusLargeBlocksWithinItsBoundAndGivesThemBack) {
+  const auto is_mapped = [](void* data) { return ::msync(data, 1, MS_ASYNC) == 0; };
+  const auto address_of = [](int64_t mebibytes) {
+    return at::empty({mebibytes << 20}, at::kByte).fill_(7).data_ptr();
+  };
+  at::Tensor survivor;
+  void* kept = nullptr;
+  {
+    const lockstep::internal::ScopedBlockReuse reuse;
+    void* first = address_of(8);
+    kept = address_of(2);
+    EXPECT_TRUE(is_mapped(first) && is_mapped(kept));
+    // Memory that is fresh from the system would hold zeros.
+    survivor = at::empty({8 << 20}, at::kByte);
+    EXPECT_EQ(survivor[-1].item<int>(), 7);
+  }
+  EXPECT_FALSE(is_mapped(kept));
+  EXPECT_EQ(survivor[0].item<int>(), 7);
 }
 
 TEST(Sharding, GathersTheNextUnitWhileOneComputes) {

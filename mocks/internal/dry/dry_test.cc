@@ -112,7 +112,7 @@ void expect_same_without_values(const std::function<void()>& program) {
 }
 
 template <typename Optimizer>
-void train(nn::Module& model, const std::function<Tensor()>& loss, auto options) {
+void train(nn::Module& model, const std::function<Tensor()>& loss, const auto& options) {
   Optimizer optimizer(model.parameters(), options);
   for (int step = 0; step < 2; ++step) {
     optimizer.zero_grad();

@@ -67,6 +67,7 @@ void MeshStrategy::place(Module& module) {
   Placed& placed =
       placed_.emplace(module, std::move(tensors), mesh_,
                       StoreOptions{gathers, narrow_, bucket_bytes(options().bucket_cap_mb)});
+  if (root_device().is_cpu()) placed.reuse.emplace();
   adopt(module);
   placed.store.refuse_ties();
   placed.store.place();

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "lockstep/framework/strategies/internal/mesh/block_reuse.h"
 #include "lockstep/framework/strategies/internal/mesh/gathered_units.h"
 #include "lockstep/framework/strategies/internal/mesh/interleaved_pipeline.h"
 #include "lockstep/framework/strategies/internal/mesh/placeholder_watch.h"
@@ -68,6 +69,7 @@ class MeshStrategy : public Strategy {
 
     /// Keeps the slots alive. If the final gather fails, the module may go before the strategy.
     std::vector<std::shared_ptr<torch::nn::Module>> layers;
+    std::optional<ScopedBlockReuse> reuse;
     WeightStore store;
     std::vector<UnitSlot*> slots;
     std::shared_ptr<TensorRanks> tensor_ranks;

@@ -56,7 +56,7 @@ Loss share_step_results(StepResults results, const torch::nn::Module& module, Lo
     if (has_metrics) state.set("metrics", logs->metrics.state_dict(module));
   }
   parcel = pipe.broadcast(parcel, root, kStepResults);
-  const Loss loss{parcel.tensors[0], parcel.tensors[1]};
+  Loss loss{parcel.tensors[0], parcel.tensors[1]};
   if (logs == nullptr || (parcel.tensors.size() == 2 && !has_metrics)) return loss;
 
   state = State(mesh.stage_hosts.broadcast_value(state.value(), root, kStepResults, pipe.site));
