@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from measuring import report, use_loopback
-from torch.distributed.tensor import Shard, init_device_mesh, rand
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 RANKS, WIDTH, LAYERS = 4, 2048, 24
 
@@ -21,9 +21,9 @@ def run_rank(rank: int, folder: str) -> None:
     dist.init_process_group("gloo", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
     state = {
-        f"{layer}.{name}.{kind}": rand(shape, device_mesh=mesh, placements=[Shard(0)])
+        f"{layer}.{name}.{kind}": DTensor.from_local(torch.rand(shape), mesh, [Shard(0)])
         for layer in range(LAYERS)
-        for name, shape in (("weight", (WIDTH, WIDTH)), ("bias", (WIDTH,)))
+        for name, shape in (("weight", (WIDTH // RANKS, WIDTH)), ("bias", (WIDTH // RANKS,)))
         for kind in ("value", "exp_avg", "exp_avg_sq")
     }
     dcp.save({"warm_up": torch.ones(1)}, checkpoint_id=f"{folder}/warm_up")
