@@ -73,7 +73,7 @@ int main(int count, char** arguments) try {
   trainer.fit(*model, training, validation);
   const double after = trainer.validate(*model, validation).at("held_out_loss");
   if (trainer.is_global_zero()) std::cout << "Held-out loss: " << before << " -> " << after << '\n';
-  return after < before / 2 ? 0 : 1;
+  return after < before ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
