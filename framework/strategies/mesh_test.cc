@@ -112,18 +112,21 @@ TEST(Pipeline, RefusesByNameWhatWouldNotReachAStage) {
   const auto says = [](const auto&... words) {
     return EndedIn(Outcome::kMisconfigured, Says(words...));
   };
-  EXPECT_THAT(refusal([](Chain& m, auto x) { return m.units[1](m.units[0](x)) + x; }), Completed());
-  EXPECT_THAT(refusal([](Chain& m, auto x) { return m.units[1](m.units[0](x.tanh())) + (x > 0); }),
-              says("The loss", "net.1", "earlier pipeline stage"));
+  EXPECT_THAT(refusal([](Chain& m, const auto& x) { return m.units[1](m.units[0](x)) + x; }),
+              Completed());
+  EXPECT_THAT(
+      refusal([](Chain& m, const auto& x) { return m.units[1](m.units[0](x.tanh())) + (x > 0); }),
+      says("The loss", "net.1", "earlier pipeline stage"));
   EXPECT_THAT(
       refusal([](Chain& m, const at::Tensor& x) { return m.units[0](x * x.sum().item<double>()); }),
       says("reads a number", "net.1"));
-  EXPECT_THAT(refusal([](Chain& m, auto x) { return m.net().forward(m.units[0](x)); }),
+  EXPECT_THAT(refusal([](Chain& m, const auto& x) { return m.net().forward(m.units[0](x)); }),
               says("calls net.0", "after list.0"));
-  EXPECT_THAT(refusal([](Chain&, auto x) { return x; }),
+  EXPECT_THAT(refusal([](Chain&, const auto& x) { return x; }),
               says("without calling a unit of pipeline stage 1"));
-  EXPECT_THAT(refusal([](Chain& m, auto x) { return m.units[0](x).mm(m.net().parameters()[0]); }),
-              says("uses net.0.weight outside its unit's forward pass"));
+  EXPECT_THAT(
+      refusal([](Chain& m, const auto& x) { return m.units[0](x).mm(m.net().parameters()[0]); }),
+      says("uses net.0.weight outside its unit's forward pass"));
   EXPECT_THAT(fit<Chain>(stages(2), 2, [](Chain& model) { model.automatic_optimization = false; }),
               says("automatic optimization"));
   EXPECT_THAT(fit<Chain>(stages(2), 2,

@@ -209,5 +209,24 @@ TEST_F(Attention, HeadsThatCameSideBySideLeaveSo) {
   EXPECT_EQ(process->host_synchronizations(), 0);
 }
 
+using FusedRmsNorm = OnFourGpus;
+
+TEST_F(FusedRmsNorm, HasTheValuesAndGradientsOfTheCpusComposite) {
+  at::manual_seed(3);
+  const at::Tensor given = at::randn({2, 3, 4, 5}, at::kDouble);
+  const at::Tensor inputs = at::randn_like(given);
+  const at::Tensor scales = at::randn({4, 5}, at::kDouble);
+  const auto pass = [&](c10::Device device) {
+    const at::Tensor x = inputs.to(device).detach().requires_grad_();
+    const at::Tensor weight = scales.to(device).detach().requires_grad_();
+    const at::Tensor y = at::rms_norm(x, {4, 5}, weight) + at::rms_norm(x, {5}, {}, 0.5);
+    y.backward(given.to(device));
+    return std::array{y.detach(), x.grad(), weight.grad()};
+  };
+  const auto expected = pass(kCpu);
+  const auto actual = pass(kGpu);
+  for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(MatchesCpu(actual[i], expected[i], 1e-12));
+}
+
 }  // namespace
 }  // namespace lockstep::test
