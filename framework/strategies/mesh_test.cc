@@ -216,6 +216,27 @@ TEST(SplitLayers, TakeBiasesAndUnevenFeaturesAndTheChecksNoticeAPartialGradient)
               EndedIn(Outcome::kMisconfigured, Says("3 tensor ranks", "0 layers")));
 }
 
+/// The last three of six words are padding, and get no probability.
+struct PaddedVocabulary : Scripted {
+  PaddedVocabulary() : Scripted(Sequential()) {
+    head->bias.detach().slice(0, 3).fill_(-1000);
+    train = [this](const Batch& batch, int64_t) {
+      const at::Tensor logits = head(batch["inputs"]);
+      const at::Tensor masked = logits.masked_fill(logits < -500, -INFINITY);
+      const at::Tensor words = batch["targets"].argmax(1);
+      return splits ? split_cross_entropy(masked, words) : at::cross_entropy_loss(masked, words);
+    };
+  }
+  SplitLinear head = register_module("head", SplitLinear(nn::LinearOptions(32, 6)));
+  bool splits = true;
+};
+
+TEST(SplitLayers, ARankWhoseWordsAreAllMaskedAddsNothingToTheLoss) {
+  expect_same(fit<PaddedVocabulary>({.name = "mesh", .stage = 2, .tensor = 2}, 2),
+              fit<PaddedVocabulary>({.name = "single"}, 1,
+                                    [](PaddedVocabulary& model) { model.splits = false; }));
+}
+
 TEST(Mesh, GivesRanksThatWereNotSeededOneModel) {
   for (const bool hollow : {false, true}) {
     const Report report = run({.gpus_per_node = 8}, [&] {

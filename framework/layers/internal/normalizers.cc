@@ -1,5 +1,7 @@
 #include "lockstep/framework/layers/internal/normalizers.h"
 
+#include <cmath>
+
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -24,15 +26,17 @@ struct NormalizersAndPicks : torch::autograd::Function<NormalizersAndPicks> {
 
   static Tensors forward(torch::autograd::AutogradContext* context, const at::Tensor& scores,
                          const at::Tensor& places) {
-    context->save_for_backward({scores, places});
     const at::ScalarType wide = wide_dtype(scores);
     // logsumexp makes several passes. The best score less its log-probability is the same.
     const auto [best, place] = scores.max(1, /*keepdim=*/true);
+    // A rank's whole share of a row may be ruled out, as padding is. Its softmax is then NaN.
+    const at::Tensor ruled_out = best.eq(-INFINITY);
+    context->save_for_backward({scores, places, ruled_out});
     const at::Tensor normalizers = best.to(wide);
     for_each_few_rows(scores, [&](const auto& rows) {
       rows(normalizers).sub_(rows(scores).log_softmax(1, wide).gather(1, rows(place)));
     });
-    return {normalizers, scores.gather(1, places).to(wide)};
+    return {normalizers.masked_fill_(ruled_out, -INFINITY), scores.gather(1, places).to(wide)};
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& given) {
@@ -44,7 +48,7 @@ struct NormalizersAndPicks : torch::autograd::Function<NormalizersAndPicks> {
       part = at::GradMode::is_enabled() ? part * rows(given[0]) : part.mul_(rows(given[0]));
       rows(gradient).copy_(part.scatter_add_(1, rows(saved[1]), rows(given[1])));
     });
-    return {gradient, at::Tensor()};
+    return {gradient.masked_fill_(saved[2], 0), at::Tensor()};
   }
 };
 
