@@ -313,6 +313,11 @@ TEST_P(Conformance, ValuesAndTextTravel) {
     const std::string own(ranks.rank(), 'x');
     const int last = ranks.world_size() - 1;
     EXPECT_EQ(ranks.broadcast_text(own, last), std::string(last, 'x'));
+    for (const size_t size : {0, 247, 248, 249, 256, 257, 5000}) {  // Short ones go another way.
+      std::string text(size, '\0');
+      std::iota(text.begin(), text.end(), 0);
+      EXPECT_EQ(ranks.broadcast_text(ranks.rank() == last ? text : "other", last), text);
+    }
     EXPECT_EQ(ranks.broadcast_value(ranks.rank(), last).toInt(), last);
     EXPECT_TRUE(ranks.all_equal("same"));
     EXPECT_EQ(ranks.all_equal(own), last == 0);

@@ -21,14 +21,25 @@ std::string_view bytes_of(const at::Tensor& cpu_tensor) {
   return {static_cast<const char*>(cpu_tensor.const_data_ptr()), cpu_tensor.nbytes()};
 }
 
+constexpr size_t kLengthBytes = sizeof(uint64_t);
+
+std::string with_length(std::string_view bytes, uint64_t length) {
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes).append(bytes);
+}
+
+uint64_t length_in(std::string_view bytes) {
+  uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), kLengthBytes);
+  return length;
+}
+
 // Each row is a length and then that many bytes.
 std::vector<c10::IValue> decode(const std::vector<at::Tensor>& rows) {
   std::vector<c10::IValue> values;
   for (const at::Tensor& row : rows) {
     const at::Tensor on_host = row.cpu();
-    uint64_t size = 0;
-    std::memcpy(&size, on_host.const_data_ptr(), sizeof size);
-    values.push_back(internal::read_archive(bytes_of(on_host).substr(sizeof size, size)));
+    const std::string_view bytes = bytes_of(on_host);
+    values.push_back(internal::read_archive(bytes.substr(kLengthBytes, length_in(bytes))));
   }
   return values;
 }
@@ -146,14 +157,19 @@ bool Communicator::all_equal(std::string_view text, std::string_view purpose, Ca
 std::string Communicator::broadcast_text(std::string_view text, int root, std::string_view purpose,
                                          CallSite site) const {
   if (!group_) return std::string(text);
+  // Most texts are a name or a verdict, and travel with their length.
+  constexpr size_t kHeadBytes = 248;
   if (rank() != root) text = {};
-  const at::Tensor length = at::tensor(static_cast<int64_t>(text.size())).to(transport_device_);
-  broadcast(length, root, purpose, site);
-  const auto size = length.item<int64_t>();
-  if (size == 0) return {};
-  const at::Tensor bytes = tensor_of(text, size).to(transport_device_);
-  broadcast(bytes, root, purpose, site);
-  return std::string(bytes_of(bytes.cpu()));
+  const auto from_root = [&](std::string_view bytes, size_t size) {
+    const at::Tensor tensor = tensor_of(bytes, static_cast<int64_t>(size)).to(transport_device_);
+    broadcast(tensor, root, purpose, site);
+    return std::string(bytes_of(tensor.cpu()));
+  };
+  const std::string head =
+      from_root(with_length(text.substr(0, kHeadBytes), text.size()), kLengthBytes + kHeadBytes);
+  const uint64_t size = length_in(head);
+  if (size <= kHeadBytes) return head.substr(kLengthBytes, size);
+  return from_root(text, size);
 }
 
 c10::IValue Communicator::broadcast_value(const c10::IValue& value, int root,
@@ -165,8 +181,7 @@ c10::IValue Communicator::broadcast_value(const c10::IValue& value, int root,
 at::Tensor Communicator::padded_bytes(const c10::IValue& value, std::string_view purpose,
                                       CallSite site) const {
   std::string bytes = to_bytes(value);
-  const uint64_t size = bytes.size();
-  bytes.insert(0, reinterpret_cast<const char*>(&size), sizeof size);
+  bytes = with_length(bytes, bytes.size());
   const double longest =
       reduce_numbers({static_cast<double>(bytes.size())}, Op::MAX, purpose, site).front();
   return tensor_of(bytes, static_cast<int64_t>(longest)).to(transport_device_);

@@ -9,12 +9,14 @@
 namespace lockstep::internal {
 namespace {
 
-void throw_failure_of(int rank, const std::exception_ptr& own, const Communicator& ranks,
-                      std::string_view purpose, CallSite site) {
-  const CallOutcome sent = own ? CallOutcome::of_failure(rank, own) : CallOutcome::of_result("");
+/// The `result` of `rank`, unless that has failed.
+std::string outcome_of(int rank, const std::string& result, const std::exception_ptr& own,
+                       const Communicator& ranks, std::string_view purpose, CallSite site) {
+  const CallOutcome sent =
+      own ? CallOutcome::of_failure(rank, own) : CallOutcome::of_result(result);
   const CallOutcome outcome{ranks.broadcast_text(sent.encoded, rank, purpose, site)};
   if (own && ranks.rank() == rank) std::rethrow_exception(own);
-  outcome.result();
+  return outcome.result();
 }
 
 }  // namespace
@@ -49,7 +51,14 @@ Saved open_saved(const std::filesystem::path& path, const Communicator& ranks) {
 
 void on_rank_zero(const Communicator& ranks, std::string_view purpose, CallSite site,
                   const std::function<void()>& action) {
-  throw_failure_of(0, ranks.rank() == 0 ? failure_of(action) : nullptr, ranks, purpose, site);
+  outcome_of(0, "", ranks.rank() == 0 ? failure_of(action) : nullptr, ranks, purpose, site);
+}
+
+std::string from_rank_zero(const Communicator& ranks, std::string_view purpose, CallSite site,
+                           const std::function<std::string()>& find) {
+  std::string found;
+  const auto failure = ranks.rank() == 0 ? failure_of([&] { found = find(); }) : nullptr;
+  return outcome_of(0, found, failure, ranks, purpose, site);
 }
 
 void on_every_rank(const Communicator& ranks, std::string_view purpose, CallSite site,
@@ -58,7 +67,7 @@ void on_every_rank(const Communicator& ranks, std::string_view purpose, CallSite
   const double vote = failure ? ranks.rank() : ranks.world_size();
   const auto first =
       static_cast<int>(ranks.reduce_numbers({vote}, Communicator::Op::MIN, purpose, site)[0]);
-  if (first < ranks.world_size()) throw_failure_of(first, failure, ranks, purpose, site);
+  if (first < ranks.world_size()) outcome_of(first, "", failure, ranks, purpose, site);
 }
 
 }  // namespace lockstep::internal

@@ -18,6 +18,10 @@ Saved open_saved(const std::filesystem::path& path, const Communicator& ranks);
 void on_rank_zero(const Communicator& ranks, std::string_view purpose, CallSite site,
                   const std::function<void()>& action);
 
+/// The same, and every rank gets what `find` returns.
+std::string from_rank_zero(const Communicator& ranks, std::string_view purpose, CallSite site,
+                           const std::function<std::string()>& find);
+
 /// Runs `action` on each rank. If it throws on any, all throw the error of the lowest such rank.
 void on_every_rank(const Communicator& ranks, std::string_view purpose, CallSite site,
                    const std::function<void()>& action);

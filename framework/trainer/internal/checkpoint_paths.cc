@@ -211,9 +211,7 @@ Found last_to_resume(Call& job) {
 }
 
 Path as_rank_zero_finds(const Call& job, const std::function<Path()>& find) {
-  Path path;
-  on_rank_zero(job.communicator(), kPathPurpose, {}, [&] { path = find(); });
-  return job.communicator().broadcast_text(path.string(), 0, kPathPurpose);
+  return from_rank_zero(job.communicator(), kPathPurpose, {}, [&] { return find().string(); });
 }
 
 bool is_hpc_keyword(const Path& ckpt_path) {

@@ -111,14 +111,13 @@ void Setup::open_loggers() {
   const std::vector<Logger*> all = loggers();
   std::vector<std::filesystem::path> folders;
   for (Logger* logger : all) {
-    std::filesystem::path folder;
-    on_rank_zero(ranks, kPurpose, {}, [&] {
+    const std::string folder = from_rank_zero(ranks, kPurpose, {}, [&] {
       if (auto* versioned = dynamic_cast<VersionedLogger*>(logger)) {
         versioned->share_version(folders, options_.default_root_dir);
       }
-      folder = logger->open(options_.default_root_dir);
+      return logger->open(options_.default_root_dir).string();
     });
-    folders.emplace_back(ranks.broadcast_text(folder.string(), 0, kPurpose));
+    folders.emplace_back(folder);
   }
   log_dirs_ = std::move(folders);
 }
