@@ -55,30 +55,45 @@ double seconds_of_steps(const c10::intrusive_ptr<c10d::ProcessGroup>& ring, int6
   return seconds_since(start);
 }
 
-// Argument: threads. They all stay on one core, where turns cost least.
-void step_in_turn(benchmark::State& state) {
-  constexpr int64_t kSteps = 100;
-  const int size = static_cast<int>(state.range(0));
+/// The seconds of rank 0's steps after the warm-up. All threads stay on one core, where turns cost
+/// least.
+double run_in_turn(int size, int64_t steps) {
   torch::set_num_threads(1);
   cpu_set_t core;
   CPU_ZERO(&core);
   CPU_SET(::sched_getcpu(), &core);
-  for ([[maybe_unused]] const auto repetition : state) {
-    std::deque<Semaphore> turns(size);
-    std::vector<std::jthread> threads(size);
-    for (int rank = 0; rank < size; ++rank) {
-      threads[rank] = std::jthread([&, rank] {
-        ::sched_setaffinity(0, sizeof core, &core);
-        Semaphore& next = turns[(rank + 1) % size];
-        turns[rank].acquire();
-        const double seconds =
-            seconds_of_steps(c10::make_intrusive<Ring>(rank, size, turns[rank], next), kSteps);
-        if (rank == 0) state.SetIterationTime(seconds / kSteps / size);
-        next.release();
-      });
-    }
-    turns[0].release();
+  double seconds = 0;
+  std::deque<Semaphore> turns(size);
+  std::vector<std::jthread> threads(size);
+  for (int rank = 0; rank < size; ++rank) {
+    test::internal::make_room_for_sleepers(rank + 1);
+    threads[rank] = std::jthread([&, rank] {
+      ::sched_setaffinity(0, sizeof core, &core);
+      Semaphore& next = turns[(rank + 1) % size];
+      turns[rank].acquire();
+      const double own =
+          seconds_of_steps(c10::make_intrusive<Ring>(rank, size, turns[rank], next), steps);
+      if (rank == 0) seconds = own;
+      next.release();
+    });
   }
+  turns[0].release();
+  threads.clear();
+  return seconds;
+}
+
+// Argument: threads.
+void step_in_turn(benchmark::State& state) {
+  constexpr int64_t kSteps = 100;
+  const int size = static_cast<int>(state.range(0));
+  for ([[maybe_unused]] const auto repetition : state)
+    state.SetIterationTime(run_in_turn(size, kSteps) / kSteps / size);
+}
+
+// Arguments: threads and steps. It is for timing the whole program.
+void whole_job(benchmark::State& state) {
+  for ([[maybe_unused]] const auto repetition : state)
+    run_in_turn(static_cast<int>(state.range(0)), state.range(1) - kWarmUpSteps);
 }
 
 BENCHMARK(step_in_turn)
@@ -87,6 +102,7 @@ BENCHMARK(step_in_turn)
     ->UseManualTime()
     ->Iterations(1)
     ->Unit(benchmark::kMicrosecond);
+BENCHMARK(whole_job)->Args({256, 20})->Args({16384, 3})->Iterations(1)->UseRealTime();
 
 }  // namespace
 }  // namespace lockstep::benchmarks

@@ -22,16 +22,6 @@ namespace {
 thread_local Task* thread_task = nullptr;
 std::atomic<Scheduler*> active_scheduler = nullptr;
 
-// Newer Linux kernels size a process's table of sleeping threads by its cores, so each hand-off
-// would search a share of all ranks. Older ones refuse the request, which does no harm.
-void make_room_for_sleepers(size_t threads) {
-  constexpr int kFutexHash = 78;  // PR_FUTEX_HASH
-  constexpr size_t kSetSlots = 1;
-  if (threads >= 1024 && std::has_single_bit(threads)) {
-    ::prctl(kFutexHash, kSetSlots, threads, size_t{0}, size_t{0});
-  }
-}
-
 // The kernel would wake a thread on an idle core, whose caches are cold: a small step then takes
 // half as long again. The thread lifts this once awake, so that the kernel can still balance its
 // load, and no thread or process that a rank starts inherits it.
@@ -43,6 +33,16 @@ void wake_on_this_core(pthread_t thread) {
 }
 
 }  // namespace
+
+// Newer Linux kernels size a process's table of sleeping threads by its cores, so each hand-off
+// would search a share of all ranks. Older ones refuse the request, which does no harm.
+void make_room_for_sleepers(size_t threads) {
+  constexpr int kFutexHash = 78;  // PR_FUTEX_HASH
+  constexpr size_t kSetSlots = 1;
+  if (threads >= 1024 && std::has_single_bit(threads)) {
+    ::prctl(kFutexHash, kSetSlots, threads, size_t{0}, size_t{0});
+  }
+}
 
 void Semaphore::acquire() {
   while (sem_wait(&semaphore_) != 0) {

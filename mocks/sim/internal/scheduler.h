@@ -42,6 +42,9 @@ class Semaphore {
   sem_t semaphore_{};
 };
 
+/// To be called with each count of threads, as they are added.
+void make_room_for_sleepers(size_t threads);
+
 class Task {
  public:
   virtual ~Task() = default;
