@@ -121,7 +121,7 @@ std::optional<std::string> why_skipped(const Document& document, const RunOption
   }
   int gpus = 0;
   for (const Node& node : make_cluster(options).nodes) gpus += node.gpus;
-  if (shares_one_gpu(gpus) && tells_gpus_apart(document.root, expect)) {
+  if (internal::shares_one_gpu(gpus) && tells_gpus_apart(document.root, expect)) {
     return "It tells its GPUs apart, and here they would be one.";
   }
   return why_no_real_gpus(gpus);

@@ -37,7 +37,7 @@ std::optional<std::string> reason_to_skip(const Needs& needs) {
     if (!lockstep::internal::has_nccl()) return "It needs NCCL, and so a build with --config=cuda.";
     if (auto reason = why_no_real_gpus(1)) return reason;
   }
-  if (default_mode() == RunMode::kGpu && shares_one_gpu(needs.separate_gpus)) {
+  if (default_mode() == RunMode::kGpu && internal::shares_one_gpu(needs.separate_gpus)) {
     return fmt::format("It needs {} separate GPUs, and here they would be one.",
                        needs.separate_gpus);
   }

@@ -30,7 +30,7 @@ class RealJob : public TestWithParam<std::string> {
   /// What it printed, and then its status.
   std::string output_of(const std::vector<std::string>& arguments, Variables variables = {}) {
     variables.insert({{"HOME", home_.path()}, {"NCCL_SOCKET_IFNAME", "lo"}});
-    if (!shares_one_gpu(2)) variables["LOCKSTEP_SHARE_GPU"] = "0";
+    if (!internal::shares_one_gpu(2)) variables["LOCKSTEP_SHARE_GPU"] = "0";
     if (!on_gpus()) variables["CUDA_VISIBLE_DEVICES"] = "";
     std::vector<std::string> command{"env"};
     for (const char* name : {"XDG_CACHE_HOME", "TORCH_FR_DUMP_TEMP_FILE", "TORCH_FR_BUFFER_SIZE"}) {

@@ -71,12 +71,6 @@ class Accumulator : public torch::nn::Module {
   /// CheckpointError for several if a tensor state is reduced by kMean or kNone.
   void restore(const std::vector<State>& snapshots);
 
-  /// For a strategy that runs copies of a module: makes this the copy of `original`, which from now
-  /// on gets its updates, and must outlive it. It covers this accumulator alone.
-  void set_original(Accumulator& original) { original_ = &original; }
-  /// The one that gets this one's updates: itself, unless it is such a copy.
-  const Accumulator& original() const { return original_ != nullptr ? *original_ : *this; }
-
   /// The size of the list states, which grow with every update.
   int64_t kept_bytes() const;
 
@@ -154,7 +148,7 @@ class Accumulator : public torch::nn::Module {
   std::optional<Values> local_;
   Communicator ranks_;
   at::Device device_ = at::kCPU;
-  Accumulator* original_ = nullptr;
+  Accumulator* original_ = nullptr;  ///< In a copy on another GPU, the one that gets its updates.
 };
 
 /// Syncs for a scope.

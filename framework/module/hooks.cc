@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "lockstep/framework/errors.h"
-#include "lockstep/framework/metrics/accumulator.h"
+#include "lockstep/framework/metrics/internal/metric_access.h"
 #include "lockstep/framework/module/internal/job_internals.h"
 #include "lockstep/framework/module/module.h"
 
@@ -46,7 +46,7 @@ void Hooks::log(const std::string& name, double value, const LogOptions& options
 void Hooks::log(const std::string& name, const Accumulator& metric,
                 const LogOptions& options) const {
   internal::LogBook& logs = logs_for(job(), name);
-  logs.metrics.add(job().module(), metric.original(),
+  logs.metrics.add(job().module(), internal::MetricAccess::original(metric),
                    {logs.context.evaluating, name, logs.context.key_suffix}, options);
 }
 

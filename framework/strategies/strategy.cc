@@ -9,7 +9,6 @@
 #include "lockstep/framework/optim/clipping.h"
 #include "lockstep/framework/optim/internal/optimizer_state.h"
 #include "lockstep/framework/optim/zero_redundancy_optimizer.h"
-#include "lockstep/framework/strategies/internal/batch_parts.h"
 #include "lockstep/framework/strategies/internal/placeholder.h"
 #include "lockstep/framework/strategies/internal/replicas.h"
 
@@ -90,13 +89,6 @@ void Strategy::backward(const at::Tensor& loss, const BackwardOptions& options, 
     throw Error("The loss depends on no parameter. To skip a batch, return an undefined tensor.");
   }
   loss.backward({}, options.retain_graph);
-}
-
-Loss Strategy::interleaved_step(const Batch& batch, int64_t index, const Interleaving& loop) {
-  Loss loss = internal::take_loss(*module_, training_step(batch, index));
-  backward(loss.mean.defined() ? loop.weigh(loss, 1) : loss.mean, {.reduce = loop.reduce},
-           loop.site);
-  return loss;
 }
 
 at::Tensor Strategy::gradient_norm(const torch::optim::Optimizer& optimizer) {

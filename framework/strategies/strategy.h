@@ -19,25 +19,6 @@ struct BackwardOptions {
   bool retain_graph = false;
 };
 
-namespace internal {
-class LogBook;
-}  // namespace internal
-
-/// Of a batch, or of a part of one.
-struct Loss {
-  at::Tensor mean;    ///< Undefined if the step returned none.
-  at::Tensor tokens;  ///< Undefined unless the step has counted them.
-};
-
-/// What a strategy needs of the loop to run a batch's backward passes itself.
-struct Interleaving {
-  /// What to differentiate for a part that has this share of the batch's samples.
-  std::function<at::Tensor(const Loss& part, double share)> weigh;
-  bool reduce = true;  ///< As in BackwardOptions.
-  CallSite site;
-  internal::LogBook* logs = nullptr;
-};
-
 /// What one rank has of an optimizer's state.
 struct HeldState {
   /// As optimizer_state lays it out, but each tensor has only the elements of its parameter's part.
@@ -90,10 +71,6 @@ class Strategy {
   virtual at::Tensor training_step(const Batch& batch, int64_t index);
   /// `loss` is undefined if the step returned none.
   virtual void backward(const at::Tensor& loss, const BackwardOptions& options, CallSite site);
-  /// If true, interleaved_step takes the place of those two, and returns the same on all ranks that
-  /// share the batch.
-  virtual bool interleaves() const { return false; }
-  virtual Loss interleaved_step(const Batch& batch, int64_t index, const Interleaving& loop);
   /// Takes part in the others' training batch with nothing to contribute.
   virtual void shadow_batch(bool /*reduce*/, CallSite /*site*/) {}
   /// Those of the module's that a backward pass leaves without a gradient on this rank, since other

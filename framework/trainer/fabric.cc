@@ -6,12 +6,15 @@
 #include "lockstep/framework/checkpoint/internal/placed.h"
 #include "lockstep/framework/internal/require.h"
 #include "lockstep/framework/layers/internal/unit_call.h"
-#include "lockstep/framework/strategies/internal/batch_parts.h"
+#include "lockstep/framework/strategies/internal/interleaving.h"
 #include "lockstep/framework/trainer/internal/optimizer_checks.h"
 #include "lockstep/framework/trainer/internal/setup.h"
 #include "lockstep/framework/trainer/internal/token_mean.h"
 
 namespace lockstep {
+
+using internal::Loss;
+
 namespace {
 
 using internal::misconfigured;
@@ -162,10 +165,10 @@ at::Tensor Fabric::forward_backward(const Batch& batch,
   const Batch own =
       module.transfer_batch_to_device(parts_->setup.precision().convert_batch(batch), device());
   Loss loss;
-  if (strategy.interleaves()) {
+  if (auto* interleaving = internal::InterleavingStrategy::of(strategy)) {
     const ScopedAutocast scope = autocast();
     const auto weigh = [&](const Loss& part, double share) { return parts_->weigh(part, share); };
-    loss = strategy.interleaved_step(own, 0, {weigh, !options.accumulate, site});
+    loss = interleaving->interleaved_step(own, 0, {weigh, !options.accumulate, site});
     parts_->after_backward(loss, options.accumulate, site);
   } else {
     {

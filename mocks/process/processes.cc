@@ -24,14 +24,15 @@ int count_real_gpus() {
 
 }  // namespace
 
-bool shares_one_gpu(int count) {
+bool internal::shares_one_gpu(int count) {
   using namespace lockstep::internal;
   return count <= shared_gpu_count(current_variable(kShareGpu)) && count_real_gpus() > 0 &&
          count_real_gpus() < count;
 }
 
 std::optional<std::string> why_no_real_gpus(int count) {
-  if (count <= 0 || count <= count_real_gpus() || shares_one_gpu(count)) return std::nullopt;
+  if (count <= 0 || count <= count_real_gpus() || internal::shares_one_gpu(count))
+    return std::nullopt;
   const std::string need = "It needs " + lockstep::internal::counted(count, "real GPU");
   if (!lockstep::internal::has_nccl()) return need + ", and a build with --config=cuda.";
   if (count_real_gpus() == 0) return need + ", but this machine has none.";
@@ -46,7 +47,7 @@ Report run_processes(RunMode mode, const Cluster& cluster, const Launch& launch,
   if (const auto reason = mode == RunMode::kGpu ? why_no_real_gpus(gpus) : std::nullopt) {
     return {.outcome = Outcome::kMisconfigured, .message = "misconfigured: " + *reason};
   }
-  const bool shared = mode == RunMode::kGpu && shares_one_gpu(gpus);
+  const bool shared = mode == RunMode::kGpu && internal::shares_one_gpu(gpus);
   // The supervisor watches each real process, and a stand-in that waits for one is not stuck.
   internal::Supervisor supervisor(mode, internal::RealGpus::of_this_machine(shared),
                                   std::exchange(options.watchdog, std::chrono::years(1)));

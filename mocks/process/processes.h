@@ -25,8 +25,11 @@ Report run_processes(RunMode mode, const Cluster& cluster, const Launch& launch,
 /// start CUDA in the caller, which then could not fork.
 std::optional<std::string> why_no_real_gpus(int count);
 
+namespace internal {
+
 /// Whether gpu mode gives a cluster of so many GPUs one that they all share. It does so where this
 /// machine has too few, and LOCKSTEP_SHARE_GPU is at least `count`.
 bool shares_one_gpu(int count);
 
+}  // namespace internal
 }  // namespace lockstep::test

@@ -1,4 +1,4 @@
-// What checkpoints do with a metric, and its users do not.
+// What checkpoints and strategies do with a metric, and its users do not.
 #pragma once
 
 #include "lockstep/framework/metrics/accumulator.h"
@@ -12,6 +12,14 @@ struct MetricAccess {
   /// that see no more data, until the metric is reset.
   static void take_over(Accumulator& metric, const std::vector<State>& snapshots) {
     metric.take_over(snapshots);
+  }
+
+  /// For a strategy that runs copies of a module. From now on `original` gets the updates of
+  /// `copy`, but not of the metrics registered in that, and must outlive it.
+  static void set_original(Accumulator& copy, Accumulator& original) { copy.original_ = &original; }
+  /// The one that gets the metric's updates: itself, unless it is such a copy.
+  static const Accumulator& original(const Accumulator& metric) {
+    return metric.original_ != nullptr ? *metric.original_ : metric;
   }
 
   /// The states as they are now. Lists' items are shared, since nothing changes them.

@@ -7,6 +7,12 @@
 
 namespace lockstep::internal {
 
+/// Of a batch, or of a part of one.
+struct Loss {
+  at::Tensor mean;    ///< Undefined if the step returned none.
+  at::Tensor tokens;  ///< Undefined unless the step has counted them.
+};
+
 /// As equal as can be. A tensor without a row for each sample goes whole to every part.
 Batch part_of(const Batch& batch, int64_t index, int64_t parts);
 double share_of(const Batch& part, const Batch& batch);

@@ -11,7 +11,7 @@
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/layers/internal/hollow.h"
 #include "lockstep/framework/layers/without_storage.h"
-#include "lockstep/framework/metrics/accumulator.h"
+#include "lockstep/framework/metrics/internal/metric_access.h"
 #include "lockstep/framework/module/internal/job_internals.h"
 #include "lockstep/framework/strategies/internal/batch_parts.h"
 
@@ -70,7 +70,7 @@ void InProcessStrategy::place(Module& module) {
     const auto layer_copies = replica.module->modules(/*include_self=*/false);
     for (size_t k = 0; k < layers.size(); ++k) {
       if (auto* metric = layer_copies[k]->as<Accumulator>())
-        metric->set_original(*layers[k]->as<Accumulator>());
+        MetricAccess::set_original(*metric, *layers[k]->as<Accumulator>());
     }
   }
   DdpStrategy::place(module);

@@ -9,7 +9,7 @@
 
 #include "lockstep/framework/errors.h"
 #include "lockstep/framework/module/monitor.h"
-#include "lockstep/framework/strategies/internal/batch_parts.h"
+#include "lockstep/framework/strategies/internal/interleaving.h"
 #include "lockstep/framework/strategies/internal/lone_sample.h"
 #include "lockstep/framework/strategies/sync_batch_norm.h"
 
@@ -94,7 +94,7 @@ at::Tensor Optimization::run_batch(const Batch& batch, PlaceInStep place, CallSi
   if (!job_.module().automatic_optimization) {
     loss = training_step(batch);
     if (job_.global_step() != step) job_.precision().update_scale();
-  } else if (optimizes && job_.strategy().interleaves()) {
+  } else if (optimizes && InterleavingStrategy::of(job_.strategy()) != nullptr) {
     loss = run_interleaved(batch, place, site);
   } else {
     const Loss taken = take_loss(job_.module(), training_step(batch));
@@ -121,8 +121,9 @@ at::Tensor Optimization::run_interleaved(const Batch& batch, PlaceInStep place, 
     const ScopedAutocast autocast(job_.device().type(), job_.precision().autocast_dtype());
     const ScopedBatchStatistics statistics(job_, batch_size_);
     current_host().observer().on_training_step();
-    loss = job_.strategy().interleaved_step(batch, job_.progress().batch,
-                                            {weigh, place.last, site, &job_.logs()});
+    loss = InterleavingStrategy::of(job_.strategy())
+               ->interleaved_step(batch, job_.progress().batch,
+                                  {weigh, place.last, site, &job_.logs()});
   }
   if (loss.mean.defined()) current_host().observer().on_loss(loss.mean);
   after_backward(loss, place.last, site);

@@ -2,7 +2,7 @@
 // they are is known only after its last batch, so each batch adds a sum, and the total is divided.
 #pragma once
 
-#include "lockstep/framework/strategies/strategy.h"
+#include "lockstep/framework/strategies/internal/batch_parts.h"
 
 namespace lockstep::internal {
 

@@ -11,6 +11,7 @@
 
 #include <deque>
 
+#include "lockstep/framework/strategies/internal/interleaving.h"
 #include "lockstep/framework/strategies/internal/mesh/provenance.h"
 #include "lockstep/framework/strategies/internal/mesh/random_streams.h"
 #include "lockstep/framework/strategies/internal/mesh/step_results.h"

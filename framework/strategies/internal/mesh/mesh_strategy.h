@@ -13,9 +13,9 @@
 
 namespace lockstep::internal {
 
-class MeshStrategy : public Strategy {
+class MeshStrategy : public InterleavingStrategy {
  public:
-  using Strategy::Strategy;
+  using InterleavingStrategy::InterleavingStrategy;
 
   void check(const Plan& plan) const override;
   void connect(const Plan& plan) override;

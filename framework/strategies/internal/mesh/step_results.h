@@ -3,8 +3,8 @@
 #pragma once
 
 #include "lockstep/framework/module/internal/log_book.h"
+#include "lockstep/framework/strategies/internal/batch_parts.h"
 #include "lockstep/framework/strategies/internal/mesh/pipe.h"
-#include "lockstep/framework/strategies/strategy.h"
 
 namespace lockstep::internal {
 
