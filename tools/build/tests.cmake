@@ -6,6 +6,8 @@ enable_testing()
 # Tests name their files and programs from the repository's root, so this folder mirrors it.
 set(root "${PROJECT_BINARY_DIR}/tests")
 file(COPY README.md docs examples ${layers} DESTINATION "${root}")
+file(CREATE_LINK "${PROJECT_SOURCE_DIR}/examples" "${PROJECT_BINARY_DIR}/include/lockstep/examples"
+  SYMBOLIC)
 
 # The program of a Bazel target, at `path` under that root, with the libraries that follow.
 function(lockstep_program path)

@@ -27,7 +27,7 @@ std::optional<at::ScalarType> dtype_named(std::string_view name) {
         at::kChar, at::kByte, at::kBool, at::kComplexFloat, at::kComplexDouble, at::kUInt16,
         at::kUInt32, at::kUInt64, at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
     if (name == fmt::format("torch.{}Storage", c10::toString(dtype)) ||
-        name == "torch." + c10::getDtypeNames(dtype).first) {
+        name == fmt::format("torch.{}", c10::getDtypeNames(dtype).first)) {
       return dtype;
     }
   }
