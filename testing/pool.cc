@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 
 #include "lockstep/framework/internal/require.h"
-#include "lockstep/framework/state/pickle.h"
 #include "lockstep/mocks/process/processes.h"
 #include "lockstep/testing/internal/pool_keeper.h"
 
@@ -38,7 +37,7 @@ PoolResult Pool::map(Task task, const std::vector<c10::IValue>& arguments) {
   }
   Order order{.task = std::bit_cast<uintptr_t>(task)};
   for (int rank = 0; rank < options_.world_size; ++rank) {
-    order.arguments.push_back(to_bytes(arguments.empty() ? c10::IValue() : arguments[rank]));
+    order.arguments.push_back(arguments.empty() ? "" : internal::bytes_of_value(arguments[rank]));
   }
   if (keeper_ && keeper_->channel().ready()) stop();  // It has died since the last task.
   if (!keeper_) {
@@ -63,7 +62,7 @@ PoolResult Pool::map(Task task, const std::vector<c10::IValue>& arguments) {
   for (const std::string& output : answer.outputs) {
     result.ranks.push_back({.rank = static_cast<int>(result.ranks.size()), .output = output});
   }
-  for (const std::string& value : answer.values) result.values.push_back(from_bytes(value));
+  for (const std::string& value : answer.values) result.values.push_back(internal::value_in(value));
   return result;
 }
 

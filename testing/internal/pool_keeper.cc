@@ -6,6 +6,7 @@
 #include <ATen/Context.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "lockstep/framework/state/internal/archive.h"
 #include "lockstep/framework/state/pickle.h"
 #include "lockstep/mocks/process/internal/stand_in.h"
 #include "lockstep/mocks/process/internal/supervised_process.h"
@@ -80,12 +81,20 @@ void work(const Communicator& ranks, uint64_t seed) {
     process.record.cut_off = false;
     const at::AutoGradMode gradients(true);
     const c10::DeviceGuard device(ranks.device());
-    value = to_bytes(std::bit_cast<Pool::Task>(task)(ranks, from_bytes(argument)));
+    value = bytes_of_value(std::bit_cast<Pool::Task>(task)(ranks, value_in(argument)));
     process.finish_calls();
   }
 }
 
 }  // namespace
+
+std::string bytes_of_value(const c10::IValue& value) {
+  return value.isNone() ? "" : to_bytes(value);
+}
+
+c10::IValue value_in(std::string_view bytes) {
+  return bytes.empty() ? c10::IValue() : lockstep::internal::read_archive(bytes);
+}
 
 void keep_pool(Channel& owner, const RanksOptions& options) {
   assertion_hooks.report = [](const Assertion& each) { last_assertions.push_back(each); };

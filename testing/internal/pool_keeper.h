@@ -22,6 +22,10 @@ struct Answer {
   bool reusable = false;  ///< The workers can take another task.
 };
 
+/// An argument or a result as it travels. None, the usual one, is no bytes.
+std::string bytes_of_value(const c10::IValue& value);
+c10::IValue value_in(std::string_view bytes);
+
 /// Answers each order from `owner`, until one is empty or fails.
 void keep_pool(Channel& owner, const RanksOptions& options);
 
