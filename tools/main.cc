@@ -1,5 +1,7 @@
 // The lockstep command's arguments. What each subcommand does is in a file of its own.
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
@@ -292,5 +294,7 @@ int dispatch(int count, char** arguments) {
 
 int main(int count, char** arguments) {
   using namespace lockstep::tools;
+  // Ranks run one at a time, so one heap serves them all. Each further one grows a page at a time.
+  ::mallopt(M_ARENA_MAX, 1);
   return reporting_errors([&] { return dispatch(count, arguments); });
 }

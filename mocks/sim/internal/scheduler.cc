@@ -22,16 +22,6 @@ namespace {
 thread_local Task* thread_task = nullptr;
 std::atomic<Scheduler*> active_scheduler = nullptr;
 
-// The kernel would wake a thread on an idle core, whose caches are cold: a small step then takes
-// half as long again. The thread lifts this once awake, so that the kernel can still balance its
-// load, and no thread or process that a rank starts inherits it.
-void wake_on_this_core(pthread_t thread) {
-  cpu_set_t here;
-  CPU_ZERO(&here);
-  CPU_SET(::sched_getcpu(), &here);
-  ::pthread_setaffinity_np(thread, sizeof here, &here);
-}
-
 }  // namespace
 
 // Newer Linux kernels size a process's table of sleeping threads by its cores, so each hand-off
@@ -86,6 +76,7 @@ Scheduler::Stop Scheduler::run() {
   stop_ = Stop::kIdle;
   tripped_ = false;
   hand_to(pick());
+  unpin();
   // Looking several times per period bounds how late a stuck task is noticed.
   constexpr int kLooks = 4;
   uint64_t seen = progress_;
@@ -219,10 +210,27 @@ Task* Scheduler::pick() {
   return next;
 }
 
+// The kernel would wake a thread on an idle core, whose caches are cold: a small step then takes
+// half as long again. The thread lifts this once awake, so that the kernel can still balance its
+// load, and no thread or process that a rank starts inherits it.
+void Scheduler::pin_to_this_core(pthread_t thread) const {
+  if (CPU_COUNT(&cores_) == 1) return;
+  cpu_set_t here;
+  CPU_ZERO(&here);
+  CPU_SET(::sched_getcpu(), &here);
+  ::pthread_setaffinity_np(thread, sizeof here, &here);
+}
+
+void Scheduler::unpin() const {
+  if (CPU_COUNT(&cores_) > 1) ::sched_setaffinity(0, sizeof cores_, &cores_);
+}
+
 void Scheduler::hand_to(Task* next) {
   while (next != nullptr && !next->thread_.joinable()) {
     try {
       if (!next->killed_) {
+        // The new thread inherits this. Moving it once it runs would cost as much as a step.
+        pin_to_this_core(::pthread_self());
         next->thread_ = std::thread([this, next] { run_thread(*next); });
         next->native_thread_ = next->thread_.native_handle();
         break;
@@ -238,13 +246,13 @@ void Scheduler::hand_to(Task* next) {
     }
   }
   holder_ = next;
-  if (next != nullptr && CPU_COUNT(&cores_) > 1) wake_on_this_core(next->native_thread_);
+  if (next != nullptr) pin_to_this_core(next->native_thread_);
   (next != nullptr ? next->turn_ : owners_turn_).release();
 }
 
 void Scheduler::take_turn(Task& self) {
   self.turn_.acquire();
-  if (CPU_COUNT(&cores_) > 1) ::sched_setaffinity(0, sizeof cores_, &cores_);
+  unpin();
   self.on_enter();
 }
 

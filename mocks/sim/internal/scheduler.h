@@ -131,6 +131,8 @@ class Scheduler {
   bool advance_clock();
   void release_what_is_due();
   Task* pick();
+  void pin_to_this_core(pthread_t thread) const;
+  void unpin() const;
   void hand_to(Task* next);
   void take_turn(Task& self);
   void pass_baton(Task& self);
