@@ -5,6 +5,7 @@
 #include <torch/torch.h>
 
 #include "lockstep/mocks/gpu/internal/fixture.h"
+#include "lockstep/mocks/gpu/internal/generator.h"
 
 namespace lockstep::test {
 namespace {
@@ -310,6 +311,34 @@ TEST_F(Generators, StateCanBeSavedRestoredAndCloned) {
   EXPECT_EQ(generator.current_seed(), 7);
   EXPECT_TRUE(MatchesCpu(torch::randn({3}, kGpu), next));
   EXPECT_TRUE(MatchesCpu(torch::randn({3}, clone, kGpu), next));
+}
+
+// 624 numbers are one block of the engine, and a normal draw keeps a second number for the next.
+TEST_F(Generators, DigestsAreEqualWhereTheWholeStatesAre) {
+  for (const c10::Device device : {c10::Device(at::kCPU), c10::Device(kGpu)}) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    std::vector<std::pair<uint64_t, Tensor>> seen;
+    const auto note = [&] {
+      const uint64_t digest = gpu_internal::digest_of_state(generator);
+      const Tensor state = generator.get_state();
+      EXPECT_EQ(gpu_internal::digest_of_state(generator), digest);
+      for (const auto& [other, its_state] : seen)
+        EXPECT_EQ(digest == other, state.equal(its_state)) << device << seen.size();
+      seen.emplace_back(digest, state);
+    };
+    for (const int seed : {1, 2, 1}) {
+      torch::manual_seed(seed);
+      note();
+      for (const int64_t count : {1, 623, 624, 624, 0}) {
+        torch::rand({count}, device);
+        note();
+      }
+      for (int draw = 0; draw < 2; ++draw) {
+        torch::randn({1}, device);
+        note();
+      }
+    }
+  }
 }
 
 TEST_F(Generators, MustBeOfTheTensorsKindOfDevice) {

@@ -32,6 +32,7 @@ lockstep_library(
     ],
     visibility = ["//mocks:__subpackages__"],
     deps = [
+        "//framework:digest",
         "//framework:operator_inputs",
         "//job_files:launch",
         "//mocks/gpu:visible_devices",

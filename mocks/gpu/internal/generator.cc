@@ -13,6 +13,8 @@
 #include <c10/core/GeneratorImpl.h>
 #include <c10/core/TensorImpl.h>
 
+#include "lockstep/framework/internal/digest.h"
+
 namespace lockstep::test::gpu_internal {
 namespace {
 
@@ -26,6 +28,23 @@ constexpr uint64_t kOffsetStep = 4;  // Philox makes four numbers at a time.
 
 uint64_t next_number(const at::Generator& engine) {
   return engine.clone().get<at::CPUGeneratorImpl>()->random64();
+}
+
+uint64_t digest_of(const Position& position) {
+  return lockstep::internal::Digest().add(position.seed).add(position.offset).value();
+}
+
+/// An engine makes its numbers in blocks. Two words tell which block it is in.
+uint64_t digest_of_engine(const at::Generator& engine) {
+  at::CPUGeneratorImpl& cpu = *engine.get<at::CPUGeneratorImpl>();
+  const at::mt19937_data_pod state = cpu.engine().data();
+  if (state.next_ == 0) return digest_of({state.seed_, 0});
+  return lockstep::internal::Digest()
+      .add(uint64_t{state.state_[1]} << 32U | state.state_[2])
+      .add(state.next_)
+      .add(cpu.next_float_normal_sample().has_value() ? 1 : 0)
+      .add(cpu.next_double_normal_sample().has_value() ? 1 : 0)
+      .value();
 }
 
 /// A state that is CUDA's, or CUDA's with zeros up to the size of the CPU's.
@@ -109,6 +128,12 @@ class VirtualGenerator final : public c10::GeneratorImpl {
     return *offset_;
   }
 
+  uint64_t digest() const {
+    const std::scoped_lock lock(engine_mutex_);
+    return offset_ || !engine_.defined() ? digest_of({seed_, offset_.value_or(0)})
+                                         : digest_of_engine(engine_);
+  }
+
  private:
   const at::Generator& only_engine() const {
     if (!engine_.defined()) engine_ = at::detail::createCPUGenerator(seed_);
@@ -144,6 +169,14 @@ at::Generator make_generator(c10::Device device, uint64_t seed) {
 
 at::Generator cpu_engine(const at::Generator& generator) {
   return at::check_generator<VirtualGenerator>(generator)->engine_for_kernel();
+}
+
+uint64_t digest_of_state(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  if (generator.device().is_cpu()) return digest_of_engine(generator);
+  const auto* made_up = dynamic_cast<const VirtualGenerator*>(generator.unsafeGetGeneratorImpl());
+  return made_up != nullptr ? made_up->digest()
+                            : digest_of({generator.current_seed(), generator.get_offset()});
 }
 
 }  // namespace lockstep::test::gpu_internal

@@ -15,4 +15,7 @@ at::Generator make_generator(c10::Device device, uint64_t seed);
 /// `generator` is not a GPU's.
 at::Generator cpu_engine(const at::Generator& generator);
 
+/// Where a generator of any device stands. It changes with each draw, and copies no state.
+uint64_t digest_of_state(at::Generator generator);
+
 }  // namespace lockstep::test::gpu_internal

@@ -41,6 +41,7 @@ lockstep_library(
         "//framework:errors",
         "//framework/strategies",
         "//mocks/gpu",
+        "//mocks/gpu/internal:state",
     ],
 )
 

@@ -1,20 +1,13 @@
 #include "lockstep/mocks/internal/checks/generator_states.h"
 
-#include <mutex>
-
 #include <ATen/Context.h>
 
+#include "lockstep/mocks/gpu/internal/generator.h"
 #include "lockstep/mocks/internal/checks/tensor_digest.h"
 
 namespace lockstep::test::internal {
-namespace {
 
-uint64_t digest_of_state(at::Generator generator) {
-  const std::scoped_lock lock(generator.mutex());
-  return digest_of(bytes_of(generator.get_state()));
-}
-
-}  // namespace
+using gpu_internal::digest_of_state;
 
 GeneratorStates::GeneratorStates(const GpuProcess& gpus) {
   const auto add = [this](at::Device device) {
