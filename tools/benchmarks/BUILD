@@ -35,7 +35,9 @@ lockstep_binary(
     deps = [
         ":jobs",
         "//framework/strategies:plain_reducer",
+        "//mocks/sim",
         "//mocks/sim:scheduler",
+        "//testing:scratch_folder",
         "//third_party:benchmark",
     ],
 )

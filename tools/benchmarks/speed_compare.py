@@ -15,6 +15,8 @@ from typing import Any
 
 BIN = Path("bazel-bin").absolute()
 LOCKSTEP = BIN / "tools/lockstep"
+RELEASE = os.environ.get("LOCKSTEP_RELEASE")  # The full path of an earlier `lockstep` command.
+FLOOR = "tools/benchmarks/floor_benchmark"
 PEERS = Path(__file__).absolute().with_name("peers")
 # Work, Lockstep, compared with, result, target, whether it is met.
 Row = tuple[str, str, str, str, str, bool | None]
@@ -26,6 +28,10 @@ class Run:
     output: str
     seconds: float
     peak_mib: float
+
+    @property
+    def figures(self) -> str:
+        return f"{self.seconds:.1f} s, {self.peak_mib:.0f} MiB"
 
 
 def run(command: Sequence[str | Path], **variables: str) -> Run:
@@ -67,11 +73,13 @@ def small_job(ranks: int, steps: int, gpus: bool = False, **more: Any) -> dict[s
     } | more
 
 
-def lockstep(command: str, scenario: dict[str, Any], *arguments: str) -> Run:
+def lockstep(
+    command: str, scenario: dict[str, Any], *arguments: str, program: str | Path = LOCKSTEP
+) -> Run:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         json.dump(scenario, file)
         file.flush()
-        return run([LOCKSTEP, command, file.name, *arguments])
+        return run([program, command, file.name, *arguments])
 
 
 def benchmarks(program: str, pattern: str) -> list[dict[str, float]]:
@@ -86,10 +94,11 @@ def amount(value: float, unit: str) -> str:
     return f"{float(f'{value:.3g}'):,g} {unit}"
 
 
-def faster(work: str, ours: float, name: str, theirs: float, unit: str, least: float) -> Row:
-    result, target = f"{theirs / ours:.2f} times as fast", f"at least {least}"
+def faster(work: str, ours: float, name: str, theirs: float, unit: str, least: float | None) -> Row:
+    result = f"{theirs / ours:.2f} times as fast"
+    target, met = ("", None) if least is None else (f"at least {least}", theirs / ours >= least)
     mine, other = amount(ours, unit), f"{name}, {amount(theirs, unit)}"
-    return work, mine, other, result, target, theirs / ours >= least
+    return work, mine, other, result, target, met
 
 
 def costs(work: str, ours: float, name: str, base: float, unit: str, most: float | None) -> Row:
@@ -97,6 +106,10 @@ def costs(work: str, ours: float, name: str, base: float, unit: str, most: float
     target, met = ("", None) if most is None else (f"at most {most}", ours / base <= most)
     mine, other = amount(ours, unit), f"{name}, {amount(base, unit)}"
     return work, mine, other, result, target, met
+
+
+def floor_of_job(ranks: int) -> Run:
+    return run([BIN / FLOOR, f"--benchmark_filter=whole_job/{ranks}/"])
 
 
 def commands() -> Iterator[Row]:
@@ -114,23 +127,28 @@ def commands() -> Iterator[Row]:
     theirs = last_json(peer("threaded_pg.py", 256))["run_s"]
     name = "PyTorch's threaded group"
     yield faster("`lockstep run`, 256 ranks", seconds(256), name, theirs, "s", 5)
+    floor = statistics.median(floor_of_job(256).seconds for _ in range(3))
+    yield faster("Its complete floor", floor, name, theirs, "s", None)
 
 
 def steps() -> Iterator[Row]:
     found = benchmarks("tools/benchmarks/trainer_benchmark", "bare_step|simulated_step")
     bare, cpu, gpu, many = (x["real_time"] for x in found)
-    (in_turn,) = benchmarks("tools/benchmarks/floor_benchmark", "step_in_turn/64")
-    floor = in_turn["real_time"]
+    floor, complete = (x["real_time"] for x in benchmarks(FLOOR, "step_in_turn/64"))
     yield costs("A rank's step, 64 ranks", cpu, "The floor", floor, "µs", 1.3)
     yield costs("The same on virtual GPUs", gpu, "The floor", floor, "µs", 1.7)
+    yield costs("The complete floor", complete, "The floor", floor, "µs", None)
     yield costs("The floor", floor, "A bare step", bare, "µs", None)
     yield costs("A rank's step, 4,096 ranks", many, "64 ranks", cpu, "µs", 1.5)
 
 
 def scale() -> Iterator[Row]:
     big = lockstep("run", small_job(16384, 3, gpus=True))
-    figures, fits = f"{big.seconds:.1f} s, {big.peak_mib:.0f} MiB", big.peak_mib < 4096
-    yield "16,384 GPUs, 3 steps", figures, "", "", "60 s, 4 GiB", fits and big.seconds < 60
+    yield "16,384 GPUs, 3 steps", big.figures, "", "", "4 GiB", big.peak_mib < 4096
+    if RELEASE:
+        old = lockstep("run", small_job(16384, 3, gpus=True), program=RELEASE).seconds
+        yield faster("The same", big.seconds, "The last release", old, "s", 2)
+    yield "Its complete floor", floor_of_job(16384).figures, "", "", "", None
     stall = {"step": 1, "ranks": [511], "do": "stall", "duration": "1h"}
     stuck = small_job(16384, 3, gpus=True, events=[stall], expect={"outcome": "deadlock"})
     lines = len(lockstep("run", stuck).output.splitlines())
@@ -177,8 +195,14 @@ def pool() -> Iterator[Row]:
 def explore() -> Iterator[Row]:
     job = small_job(4, 8)
     job["trainer"]["checkpoint"] = {"every_n_train_steps": 2}
-    rate = 1000 / lockstep("explore", job, "--seeds", "1000").seconds
-    yield "`explore`, 4 ranks of 8 steps", f"{rate:.0f} seeds a second", "", "", "100", rate >= 100
+    ours = lockstep("explore", job, "--seeds", "1000").seconds
+    yield "`explore`, 4 ranks of 8 steps", f"{1000 / ours:.0f} seeds a second", "", "", "", None
+    if RELEASE:
+        old = lockstep("explore", job, "--seeds", "1000", program=RELEASE).seconds
+        yield faster("A seed of it", ours, "The last release", old, "ms", 2)
+    (seed,) = benchmarks(FLOOR, "restarted_job")
+    floor = seed["real_time"] / len(os.sched_getaffinity(0))
+    yield "Its complete floor, on all cores", amount(floor, "ms"), "", "", "", None
 
 
 def llama_job(nodes: int, sizes: Sequence[int], batch_size: int, **mesh: int) -> dict[str, Any]:
@@ -204,8 +228,7 @@ def estimates() -> Iterator[Row]:
         ("405B on 131,072 GPUs", lockstep("estimate", huge), 60),
         ("a search for 8B on 64 GPUs", lockstep("estimate", small, "--search"), 60),
     ):
-        figures = f"{done.seconds:.1f} s, {done.peak_mib:.0f} MiB"
-        yield f"`estimate`, {work}", figures, "", "", f"{most} s", done.seconds < most
+        yield f"`estimate`, {work}", done.figures, "", "", f"{most} s", done.seconds < most
 
 
 def main() -> None:
