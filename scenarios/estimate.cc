@@ -106,10 +106,11 @@ void print_layouts(std::ostream& out, const std::vector<Estimate>& layouts) {
 }  // namespace
 
 Estimate estimate(const Scenario& scenario, const EstimateOptions& options) {
-  using internal::Extent;
+  using internal::Coverage;
   const internal::Document& document = *scenario.document;
   Estimate result = internal::summarize(
-      document, internal::record(document, options.in_full ? Extent::kFull : Extent::kFullIfSmall),
+      document,
+      internal::record(document, options.in_full ? Coverage::kFull : Coverage::kFullIfSmall),
       options.timeline);
   result.name = scenario.name;
   result.file = scenario.file;

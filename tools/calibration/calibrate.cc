@@ -154,7 +154,7 @@ void print_constants(const Point& point) {
   std::cout << fmt::format("{}: {:.3g}\n", kHopperAt500Watts, std::exp(point[kPowerLimit]));
 }
 
-test::Estimate memory_of(const Recording& recording, const GpuModel& gpu) {
+test::Estimate memory_of(const RecordedStep& recording, const GpuModel& gpu) {
   test::Estimate estimate;
   add_memory(recording, gpu, estimate);
   return estimate;
@@ -165,14 +165,14 @@ struct Run {
   Json row;
   int fold;
   GpuModel gpu;
-  Recording recording;
+  RecordedStep recording;
   std::optional<Measurement> time;
   std::optional<Measurement> memory;
 
   Run(const Json& published, int number) : row(published), fold(number % kFolds) {
     const test::Scenario scenario = scenario_of(row);
     gpu = gpu_of(scenario.document->root["cluster"]);
-    recording = record(*scenario.document, Extent::kShort);
+    recording = record(*scenario.document, Coverage::kShort);
     const auto seconds = [this](const GpuModel& on) {
       return play(step_of(recording), on).seconds;
     };

@@ -87,7 +87,7 @@ DataLoader for_ever(const std::function<Batch(const Shard&)>& make, int64_t shor
 
 }  // namespace
 
-Recording record(const Document& given, Extent extent) {
+RecordedStep record(const Document& given, Coverage coverage) {
   if (!given.errors_for_job.empty()) throw MisconfigurationError(given.errors_for_job.front());
   Document document = given;
   if (document.root.contains("model")) document.root["model"].erase("weights");
@@ -100,10 +100,10 @@ Recording record(const Document& given, Extent extent) {
   if (plan.own_gpus.empty()) document.refuse("trainer", "an estimate needs a job that uses GPUs.");
 
   const int world = plan.placement.world_size;
-  Recording recording{.strategy = strategy,
-                      .world_size = world,
-                      .gpus = world * static_cast<int>(plan.own_gpus.size()),
-                      .fused = cluster.options.fuses};
+  RecordedStep recording{.strategy = strategy,
+                         .world_size = world,
+                         .gpus = world * static_cast<int>(plan.own_gpus.size()),
+                         .fused = cluster.options.fuses};
   recording.strategy.name = plan.strategy.name;
   const bool is_mesh = plan.strategy.name == "mesh";
   lockstep::internal::MeshSizes sizes;
@@ -119,7 +119,8 @@ Recording record(const Document& given, Extent extent) {
   const int64_t microbatches = strategy.microbatches.value_or(1);
   const bool is_small =
       world <= 8 && facts.parameters <= 20'000'000 && batches * microbatches <= 64;
-  const bool in_full = extent == Extent::kFull || (extent == Extent::kFullIfSmall && is_small);
+  const bool in_full =
+      coverage == Coverage::kFull || (coverage == Coverage::kFullIfSmall && is_small);
   constexpr int kMostRun = 1024;
   if (in_full && world > kMostRun)
     throw Error(

@@ -7,13 +7,13 @@
 
 namespace lockstep::test::internal {
 
-enum class Extent {
+enum class Coverage {
   kShort,  ///< One rank of each pipeline stage, and enough microbatches to fill the pipeline.
   kFull,
   kFullIfSmall,
 };
 
-struct Recording {
+struct RecordedStep {
   std::vector<DryRank> ranks;  ///< Each stands for an equal number.
   /// How many microbatches of each batch, and how many batches of the step, have been left out.
   /// They are like the last but one.
@@ -29,6 +29,6 @@ struct Recording {
 };
 
 /// Throws Error.
-Recording record(const Document& document, Extent extent);
+RecordedStep record(const Document& document, Coverage coverage);
 
 }  // namespace lockstep::test::internal

@@ -141,7 +141,7 @@ class LayoutSearch {
     changed.root["data"]["batch_size"] = batch_size;
     changed.root["model"]["recompute"] = word_for(how);
     if (how == Recompute::kNone) changed.root["model"].erase("recompute");
-    return summarize(changed, record(changed, Extent::kShort), /*with_timeline=*/false);
+    return summarize(changed, record(changed, Coverage::kShort), /*with_timeline=*/false);
   }
 
   /// Larger microbatches are tried while they pay, each with the least recomputation that fits.

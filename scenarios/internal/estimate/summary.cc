@@ -24,7 +24,7 @@ std::pair<int64_t, int64_t> reserved_and_needed(const MemoryPeak& peak, bool fus
           peak.needed_bytes + needed};
 }
 
-std::vector<std::string> warnings_of(const Recording& recording) {
+std::vector<std::string> warnings_of(const RecordedStep& recording) {
   std::set<std::string> all;
   for (const DryRank& rank : recording.ranks) {
     for (const Warning& each : rank.warnings) all.insert(each.message);
@@ -37,7 +37,7 @@ std::vector<std::string> warnings_of(const Recording& recording) {
   return {all.begin(), all.end()};
 }
 
-std::shared_ptr<StepDrawing> drawing_of(const Recording& recording, const GpuModel& gpu,
+std::shared_ptr<StepDrawing> drawing_of(const RecordedStep& recording, const GpuModel& gpu,
                                         double seconds) {
   constexpr size_t kMostLanes = 8;
   constexpr size_t kMostSpans = 20'000;
@@ -80,13 +80,13 @@ Json strategy_json(const StrategyOptions& options) {
 
 }  // namespace
 
-TapedStep step_of(const Recording& recording) {
+TapedStep step_of(const RecordedStep& recording) {
   TapedStep step{{}, recording.more_microbatches, recording.more_batches};
   for (const DryRank& rank : recording.ranks) step.tapes.push_back(&rank.tape);
   return step;
 }
 
-void add_memory(const Recording& recording, const GpuModel& gpu, Estimate& estimate) {
+void add_memory(const RecordedStep& recording, const GpuModel& gpu, Estimate& estimate) {
   constexpr std::array kHoldings{"weights", "gradients", "optimizer state", "activations",
                                  "buffers"};
   constexpr std::array kMoments{"setting up", "the forward pass", "the backward pass",
@@ -110,7 +110,7 @@ void add_memory(const Recording& recording, const GpuModel& gpu, Estimate& estim
   estimate.fits = estimate.needed_bytes <= estimate.gpu_memory_bytes;
 }
 
-Estimate summarize(const Document& document, const Recording& recording, bool with_timeline) {
+Estimate summarize(const Document& document, const RecordedStep& recording, bool with_timeline) {
   const GpuModel gpu = gpu_of(section(document.root, "cluster"));
   const Playback playback = play(step_of(recording), gpu);
   Estimate estimate{.gpu = gpu.name,

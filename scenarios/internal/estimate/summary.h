@@ -7,12 +7,12 @@
 
 namespace lockstep::test::internal {
 
-TapedStep step_of(const Recording& recording);
+TapedStep step_of(const RecordedStep& recording);
 
 /// Sets the fields about memory, and `fits`.
-void add_memory(const Recording& recording, const GpuModel& gpu, Estimate& estimate);
+void add_memory(const RecordedStep& recording, const GpuModel& gpu, Estimate& estimate);
 
-Estimate summarize(const Document& document, const Recording& recording, bool with_timeline);
+Estimate summarize(const Document& document, const RecordedStep& recording, bool with_timeline);
 
 /// As an object of the JSON report.
 Json estimate_json(const Estimate& estimate);
