@@ -35,6 +35,8 @@ macro(bazel_target kind path)
 endmacro()
 include(tools/build/targets.cmake)
 set(in_units UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+# GCC takes the sources that a unit includes for headers.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 
 # Whatever is neither the framework, the command nor the library that it loads is the harness.
 set(layers "")
