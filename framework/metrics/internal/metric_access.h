@@ -21,6 +21,7 @@ struct MetricAccess {
   static const Accumulator& original(const Accumulator& metric) {
     return metric.original_ != nullptr ? *metric.original_ : metric;
   }
+  static const Accumulator& original(Accumulator&& metric) = delete;
 
   /// The states as they are now. Lists' items are shared, since nothing changes them.
   static Values copy(const Accumulator& metric) {
