@@ -132,9 +132,16 @@ def commands() -> Iterator[Row]:
 
 
 def steps() -> Iterator[Row]:
-    found = benchmarks("tools/benchmarks/trainer_benchmark", "bare_step|simulated_step")
-    bare, cpu, gpu, many = (x["real_time"] for x in found)
-    floor, complete = (x["real_time"] for x in benchmarks(FLOOR, "step_in_turn/64"))
+    # The two programs take turns, so that a drift of the machine's speed affects both.
+    trainer = "tools/benchmarks/trainer_benchmark"
+    rounds = [
+        benchmarks(trainer, "bare_step|simulated_step/64") + benchmarks(FLOOR, "step_in_turn/64")
+        for _ in range(3)
+    ]
+    bare, cpu, gpu, floor, complete = (
+        statistics.median(x["real_time"] for x in same) for same in zip(*rounds, strict=True)
+    )
+    many = benchmarks(trainer, "simulated_step/4096")[0]["real_time"]
     yield costs("A rank's step, 64 ranks", cpu, "The floor", floor, "µs", 1.3)
     yield costs("The same on virtual GPUs", gpu, "The floor", floor, "µs", 1.7)
     yield costs("The complete floor", complete, "The floor", floor, "µs", None)
