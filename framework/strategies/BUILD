@@ -56,6 +56,11 @@ lockstep_test(
 )
 
 lockstep_test(
+    name = "block_reuse_test",
+    deps = ["//testing:support"],
+)
+
+lockstep_test(
     name = "mesh_test",
     size = "medium",
     deps = ["//testing:support"],

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include "lockstep/framework/errors.h"
+#include "lockstep/framework/strategies/internal/block_reuse.h"
 #include "lockstep/framework/strategies/internal/plain_reducer.h"
 #include "lockstep/framework/strategies/internal/replicas.h"
 
@@ -45,6 +46,7 @@ class DistributedDataParallel::Reducer : public internal::PlainReducer {
       : PlainReducer(parameters, assign_buckets(parameters, bytes), ranks.process_group(), bytes,
                      find_unused),
         names_(std::move(names)) {
+    if (parameters.front().is_cpu()) reuse_.emplace();
     // Gloo's sums depend on an element's position, so rebuilt buckets would make resuming inexact.
     has_rebuilt_bucket_ = true;
     remove_autograd_hooks();
@@ -110,6 +112,7 @@ class DistributedDataParallel::Reducer : public internal::PlainReducer {
 
   bool in_backward_ = false;
   std::vector<std::string> names_;
+  std::optional<internal::ScopedBlockReuse> reuse_;
 };
 
 DistributedDataParallel::DistributedDataParallel(torch::nn::Module& module, Communicator ranks,

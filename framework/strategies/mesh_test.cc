@@ -1,8 +1,5 @@
 // What a mesh does with code that is less regular than a transformer: it is right, or it is told.
 
-#include <sys/mman.h>
-
-#include "lockstep/framework/strategies/internal/mesh/block_reuse.h"
 #include "lockstep/testing/internal/support.h"
 
 namespace lockstep::test {
@@ -260,26 +257,6 @@ TEST(Mesh, GivesRanksThatWereNotSeededOneModel) {
     });
     EXPECT_THAT(report, AllOf(Completed(), HasEqualReplicas()));
   }
-}
-
-TEST(Sharding, ReusesTheCpusLargeBlocksWithinItsBoundAndGivesThemBack) {
-  const auto is_mapped = [](void* data) { return ::msync(data, 1, MS_ASYNC) == 0; };
-  const auto address_of = [](int64_t mebibytes) {
-    return at::empty({mebibytes << 20}, at::kByte).fill_(7).data_ptr();
-  };
-  at::Tensor survivor;
-  void* kept = nullptr;
-  {
-    const lockstep::internal::ScopedBlockReuse reuse;
-    void* first = address_of(8);
-    kept = address_of(2);
-    EXPECT_TRUE(is_mapped(first) && is_mapped(kept));
-    // Memory that is fresh from the system would hold zeros.
-    survivor = at::empty({8 << 20}, at::kByte);
-    EXPECT_EQ(survivor[-1].item<int>(), 7);
-  }
-  EXPECT_FALSE(is_mapped(kept));
-  EXPECT_EQ(survivor[0].item<int>(), 7);
 }
 
 TEST(Sharding, GathersTheNextUnitWhileOneComputes) {

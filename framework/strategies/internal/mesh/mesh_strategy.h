@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "lockstep/framework/strategies/internal/mesh/block_reuse.h"
+#include "lockstep/framework/strategies/internal/block_reuse.h"
 #include "lockstep/framework/strategies/internal/mesh/gathered_units.h"
 #include "lockstep/framework/strategies/internal/mesh/interleaved_pipeline.h"
 #include "lockstep/framework/strategies/internal/mesh/placeholder_watch.h"

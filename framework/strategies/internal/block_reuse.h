@@ -1,8 +1,8 @@
 // Keeps the CPU's large blocks for reuse, as CUDA's allocator does.
 //
-// Sharding takes and frees a unit's worth of memory several times for each unit. glibc cannot put
-// an aligned block into the hole that one of its size has left, so its heap would grow with every
-// step, and a third of the time would go on page faults.
+// Each step takes and frees the gradients' memory, and sharding a unit's worth several times for
+// each unit. glibc cannot put an aligned block into the hole that one of its size has left, so its
+// heap would grow with every step, and up to a third of the time would go on page faults.
 #pragma once
 
 namespace lockstep::internal {

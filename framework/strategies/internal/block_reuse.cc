@@ -1,8 +1,9 @@
-#include "lockstep/framework/strategies/internal/mesh/block_reuse.h"
+#include "lockstep/framework/strategies/internal/block_reuse.h"
 
 #include <sys/mman.h>
 
 #include <atomic>
+#include <csignal>
 #include <list>
 #include <mutex>
 #include <unordered_map>
@@ -11,6 +12,27 @@
 
 namespace lockstep::internal {
 namespace {
+
+/// Also holds signals back, since the simulator's watchdog parks a thread for good with one.
+class Lock {
+ public:
+  explicit Lock(std::mutex& mutex) : mutex_(mutex) {
+    sigset_t all;
+    ::sigfillset(&all);
+    ::pthread_sigmask(SIG_BLOCK, &all, &blocked_before_);
+    mutex_.lock();
+  }
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  ~Lock() {
+    mutex_.unlock();
+    ::pthread_sigmask(SIG_SETMASK, &blocked_before_, nullptr);
+  }
+
+ private:
+  std::mutex& mutex_;
+  sigset_t blocked_before_{};
+};
 
 /// Stands in front of LibTorch's allocator for good, since storages keep a pointer to theirs.
 class ReusingAllocator final : public c10::Allocator {
@@ -21,14 +43,14 @@ class ReusingAllocator final : public c10::Allocator {
   }
 
   void enter() {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     ++scopes_;
     // An allocator that the program has chosen stays.
     if (c10::GetCPUAllocator() == plain_) c10::SetCPUAllocator(this);
   }
 
   void leave() {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     if (--scopes_ > 0) return;
     keep_at_most(0);
     peak_bytes_ = used_bytes_;
@@ -60,24 +82,39 @@ class ReusingAllocator final : public c10::Allocator {
   }
 
   void* take(size_t bytes) {
-    const std::scoped_lock lock(mutex_);
-    void* data = nullptr;
-    peak_bytes_ = std::max(peak_bytes_, used_bytes_ + bytes);
-    if (const auto kept = std::ranges::find(kept_, bytes, &Block::bytes); kept != kept_.end()) {
-      data = kept->data;
-      kept_.erase(kept);
-      kept_bytes_ -= bytes;
-    } else {
-      keep_at_most(peak_bytes_ + peak_bytes_ / 4 - used_bytes_ - bytes);
-      data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (data == MAP_FAILED) return nullptr;
+    const Lock lock(mutex_);
+    const size_t peak = std::max(peak_bytes_, used_bytes_ + bytes);
+    const size_t room = peak + peak / 4 - used_bytes_ - bytes;
+    const auto nearest = std::ranges::min_element(kept_, {}, [&](const Block& block) {
+      return std::max(block.bytes, bytes) - std::min(block.bytes, bytes);
+    });
+    // Where sizes vary, as with sequences, a block that would have to go is resized instead.
+    Block old{};
+    if (nearest != kept_.end() && (nearest->bytes == bytes || kept_bytes_ > room)) {
+      old = *nearest;
+      kept_bytes_ -= old.bytes;
+      kept_.erase(nearest);
     }
+    keep_at_most(room);
+    void* data = resized(old, bytes);
+    if (data == nullptr) return nullptr;
     used_bytes_ += used_[data] = bytes;
+    peak_bytes_ = peak;
     return data;
   }
 
+  static void* resized(Block old, size_t bytes) {
+    if (old.bytes == bytes) return old.data;
+    void* data = old.data != nullptr ? ::mremap(old.data, old.bytes, bytes, MREMAP_MAYMOVE)
+                                     : ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data != MAP_FAILED) return data;
+    if (old.data != nullptr) ::munmap(old.data, old.bytes);
+    return nullptr;
+  }
+
   bool give_back(void* data) {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     const auto used = used_.extract(data);
     if (used.empty()) return false;
     c10::profiledCPUMemoryReporter().Delete(data);
