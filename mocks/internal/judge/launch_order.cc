@@ -7,7 +7,7 @@ namespace lockstep::test::internal {
 
 void LaunchOrder::note_start(const ProcessRecord& process,
                              const std::shared_ptr<Request>& request) {
-  Queue& queue = queues_[{process.index, request->physical_gpu}];
+  Queue& queue = queues_[process.index][request->physical_gpu];
   queue.process = &process;
   queue.entries.emplace_hint(queue.entries.end(), request->id, Entry{request->launch});
 }
@@ -17,7 +17,7 @@ std::optional<Crossing> LaunchOrder::note_match(const Requests& requests,
   const auto meeting = std::make_shared<Meeting>();
   meeting->reserve(requests.size());
   for (const auto& request : requests) {
-    Queue& queue = queues_.at({members[request->rank]->index, request->physical_gpu});
+    Queue& queue = queues_.at(members[request->rank]->index).at(request->physical_gpu);
     queue.entries.at(request->id).meeting = meeting;
     queue.last_met = std::max(queue.last_met, request->id);
     meeting->emplace_back(&queue, request);

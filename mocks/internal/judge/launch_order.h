@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <unordered_map>
 
 #include "lockstep/mocks/internal/judge/request.h"
 #include "lockstep/mocks/report/internal/diagnosis.h"
@@ -36,7 +37,7 @@ class LaunchOrder {
   static bool retire(std::shared_ptr<const Meeting> first);
   static std::optional<Crossing> find_circle(const Meeting& start);
 
-  std::map<std::pair<int, int>, Queue> queues_;  ///< By process and GPU.
+  std::unordered_map<int, std::map<int, Queue>> queues_;  ///< By process and GPU.
 };
 
 }  // namespace lockstep::test::internal
