@@ -136,6 +136,20 @@ TEST(Gpus, ABarrierThatGuessesItsDeviceIsNamedWithTheOwner) {
                                HasSubstr("Rank 0 owns GPU 1, and GPU 0 belongs to no rank"))));
 }
 
+TEST(Gpus, ALoopWithoutTheTrainerIsReportedOnTheGpuOfItsCollectives) {
+  for (const RunMode mode : {RunMode::kSim, RunMode::kProcess}) {
+    const Report report =
+        run({.gpus_per_node = 4, .mode = mode, .env = {{"CUDA_VISIBLE_DEVICES", "2,3"}}}, [] {
+          const at::Device own("cuda:1");
+          Communicator(current_host().init_process_group({.backend = "nccl"}), own)
+              .all_reduce(torch::ones({1}, own));
+        });
+    ASSERT_THAT(report, Completed());
+    EXPECT_EQ(report.rank(0).device, "cuda:1");
+    EXPECT_EQ(report.rank(0).physical_gpu, 3);
+  }
+}
+
 TEST(Gpus, TheTrainerMakesOneContextOnEach) {
   const Report report =
       run({.gpus_per_node = 8, .launcher = TorchrunLauncher{"--standalone --nproc-per-node=8"}},

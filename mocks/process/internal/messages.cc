@@ -12,8 +12,8 @@ using Weights = std::vector<std::pair<std::string, std::string>>;
 auto own_fields(ProcessRecord& record) {
   return std::tie(record.job, record.step, record.batches_started, record.data_ran_out,
                   record.cut_off, record.own_gpus, record.gpus_touched, record.last_collective_gpu,
-                  record.barrier_devices, record.peak_gpu_bytes, record.weights_digest,
-                  record.metrics);
+                  record.last_collective_device, record.barrier_devices, record.peak_gpu_bytes,
+                  record.weights_digest, record.metrics);
 }
 
 }  // namespace

@@ -66,6 +66,7 @@ struct ProcessRecord {
   std::vector<int> own_gpus;                ///< Physical. The first is the root device.
   std::map<int, std::string> gpus_touched;  ///< Physical GPU to what touched it first.
   std::optional<int> last_collective_gpu;   ///< Physical.
+  int last_collective_device = 0;           ///< The same GPU, by the process's own index.
   std::set<int> barrier_devices;
   int64_t peak_gpu_bytes = 0;
   std::optional<int64_t> gpu_bytes_at_exit;
