@@ -139,7 +139,7 @@ TEST(Gpus, ABarrierThatGuessesItsDeviceIsNamedWithTheOwner) {
 TEST(Gpus, ALoopWithoutTheTrainerIsReportedOnTheGpuOfItsCollectives) {
   for (const RunMode mode : {RunMode::kSim, RunMode::kProcess}) {
     const Report report =
-        run({.gpus_per_node = 4, .mode = mode, .env = {{"CUDA_VISIBLE_DEVICES", "2,3"}}}, [] {
+        run({.mode = mode, .gpus_per_node = 4, .env = {{"CUDA_VISIBLE_DEVICES", "2,3"}}}, [] {
           const at::Device own("cuda:1");
           Communicator(current_host().init_process_group({.backend = "nccl"}), own)
               .all_reduce(torch::ones({1}, own));

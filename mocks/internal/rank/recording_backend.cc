@@ -90,7 +90,7 @@ Request RecordingBackend::describe(const Call& call, Rank& process) {
     last_gpu_ = device;
     request.physical_gpu = process.gpus().physical(device.index());
     process.record.last_collective_gpu = request.physical_gpu;
-    process.record.last_collective_device = device.index();
+    process.record.last_collective_device = static_cast<uint8_t>(device.index());
   }
   if (device.is_cuda() && call.operation == Operation::kBarrier) {
     process.record.barrier_devices.insert(device.index());

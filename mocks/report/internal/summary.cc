@@ -28,7 +28,7 @@ RankReport rank_report(const ProcessRecord& process) {
   // A program without the Trainer names no device, but its collectives show one.
   if (job.strategy.empty() && job.gpus.empty() && process.last_collective_gpu) {
     rank.device = fmt::format("cuda:{}", process.last_collective_device);
-    rank.physical_gpu = *process.last_collective_gpu;
+    rank.physical_gpu = process.last_collective_gpu;
   }
   for (const auto& [gpu, cause] : process.gpus_touched) rank.gpus_touched.push_back(gpu);
   return rank;
